@@ -1,0 +1,1 @@
+"""Arrays or a formula in, one validated sample out."""

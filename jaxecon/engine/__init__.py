@@ -1,0 +1,1 @@
+"""Everything between a loss and a `Fit`, written once for all models."""

@@ -1,0 +1,166 @@
+"""A model's loss as a function of working coefficients."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.linalg import block_diag
+
+from jaxecon.engine.indices import Indices, row_derivatives, row_slopes
+from jaxecon.engine.model import Model
+from jaxecon.numerics.basis import Basis, centered, find_center, orthogonalize, shear, triangular_factor
+from jaxecon.numerics.control import shadow
+from jaxecon.numerics.linalg import inverse
+from jaxecon.numerics.precision import real
+from jaxecon.numerics.rows import Rows, repeated_sum, weigh
+from jaxecon.solvers.driver import implicit
+from jaxecon.solvers.minimize import Objective
+from jaxecon.solvers.newton import Local
+
+LIMIT = 800.0  # a gap this large is as good as infinite: exp(-800) is zero
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class IndexLoss:
+    """A model in coordinates that suit the data.
+
+    The designs are always centered. With a `basis`, the gaps are also rotated to be orthonormal, dependent
+    columns are left out, and gaps that separation has sent to their limits stay there.
+    """
+
+    model: Model = dataclasses.field(metadata={"static": True})
+    centers: tuple[Array | None, ...]
+    basis: Basis | None = None
+
+    @staticmethod
+    def centered_on(model: Model, rows: Rows) -> "IndexLoss":
+        def center(j: int) -> Array | None:
+            plain = rows.X[j].ndim == 3 and rows.X[j].shape[1] > 1
+            return find_center(lambda block: block.X[j], rows) if plain else None
+
+        return IndexLoss(model, tuple(map(center, range(len(rows.X)))))
+
+    @staticmethod
+    def orthonormal_on(model: Model, rows: Rows, allowed: Array, may_drop: Any = True) -> "IndexLoss":
+        """Choose coordinates under the weights that `rows.extra` gives to each gap."""
+        loss = IndexLoss.centered_on(model, rows._replace(weights=rows.extra.sum(1)))
+
+        def columns(block: Rows) -> Array:
+            return jnp.concatenate(list(loss.gap_design(block) * jnp.sqrt(block.extra)[:, None]), axis=1)
+
+        factor = triangular_factor(columns, len(allowed), rows)
+        return dataclasses.replace(loss, basis=orthogonalize(factor, loss.shear(rows), allowed, may_drop))
+
+    def uncentered(self) -> "IndexLoss":
+        return IndexLoss(self.model, (None,) * len(self.centers))
+
+    def size(self, rows: Rows) -> int:
+        """Count the coefficients."""
+        return sum(self._sizes(rows)) + len(self.model.ancillary_names()) - self.model.absorbs_intercept
+
+    def _sizes(self, rows: Rows) -> list[int]:
+        return [X.shape[-2] * (width if X.ndim == 3 else 1) for X, width in zip(rows.X, self.model.widths(), strict=False)]
+
+    def keep(self, rows: Rows) -> Array:
+        return jnp.ones(self.size(rows), bool) if self.basis is None else self.basis.keep
+
+    def shear(self, rows: Rows) -> Array:
+        """Return the matrix from centered to raw coefficients."""
+        blocks = []
+        for center, size in zip(self.centers, self._sizes(rows), strict=True):
+            blocks += [jnp.eye(size, dtype=real())] if center is None else [shear(center)] * (size // len(center))
+        return block_diag(*blocks, jnp.eye(self.size(rows) - sum(self._sizes(rows)), dtype=real()))
+
+    def to_raw(self, rows: Rows) -> Array:
+        """Return the matrix from working to raw coefficients."""
+        return self.shear(rows) if self.basis is None else self.shear(rows) @ self.basis.rotation
+
+    def from_raw(self, raw: Array, rows: Rows) -> Array:
+        theta = 2 * raw - self.shear(rows) @ raw
+        return theta if self.basis is None else self.basis.root @ theta
+
+    def _indices(self, block: Rows) -> Indices:
+        designs = (X if c is None else centered(X, c) for X, c in zip(block.X, self.centers, strict=True))
+        ancillary = self.model.ancillary_designs(block.y, jnp.ones_like(block.weights))
+        return Indices((*designs, *ancillary), self.model.widths())
+
+    def _gaps_of(self, designs: Array, block: Rows) -> Array:
+        return jax.vmap(lambda indices: self.model.gaps(indices, block.y), 1, 1)(designs)
+
+    def gap_design(self, block: Rows) -> Array:
+        """Return the derivatives of the gaps in the centered coefficients, `(gaps, p, rows)`."""
+        return self._gaps_of(self._indices(block).dense(), block)
+
+    def view(self, block: Rows) -> Indices:
+        """Return the map from working coefficients to what `gaps` takes."""
+        if self.basis is None:
+            return self._indices(block)
+        rotated = [self.basis.rotation.T @ design for design in self.gap_design(block)]
+        return Indices((rotated[0] if len(rotated) == 1 else jnp.stack(rotated),), (len(rotated),))
+
+    def gaps(self, indices: Array, block: Rows) -> Array:
+        """Return the gaps, offset and limits included."""
+        gaps = self.model.gaps(indices, block.y) if self.basis is None else indices
+        if block.offset is not None:
+            others = sum(self.model.widths()) - 1
+            gaps += self.model.gaps(jnp.pad(block.offset[None], ((0, others), (0, 0))), block.y)
+        return gaps if block.limits is None else jnp.where(block.limits == 0, gaps, LIMIT * block.limits)
+
+    def row_loss(self, block: Rows) -> Callable[[Array], Array]:
+        return lambda indices: self.model.loss(self.gaps(indices, block), block.y)
+
+    def objective(self, rows: Rows) -> Objective:
+        """Return the weighted sum of losses, with its derivatives by the chain rule through the indices."""
+        total, unit = repeated_sum(self.view, rows), rows.weights.sum()
+
+        def value(theta: Array) -> Array:
+            return total(lambda view, block: weigh(block.weights, self.row_loss(block)(view.at(theta))).sum())
+
+        def local(theta: Array, observed: bool) -> Local:
+            def term(view: Indices, block: Rows) -> tuple[Array, Array, Array]:
+                values, slopes, curvatures = row_derivatives(self.row_loss(block), view.at(theta))
+                curvatures = curvatures if observed else slopes * slopes[:, None]
+                values, slopes, curvatures = (weigh(block.weights, part) for part in (values, slopes, curvatures))
+                return values.sum(), view.gradient(slopes), view.hessian(curvatures)
+
+            return Local(*total(term), unit)
+
+        return Objective(value, lambda theta: local(theta, True), lambda theta: local(theta, False))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class IndexScorer:
+    """An index loss at its minimum."""
+
+    loss: IndexLoss
+    theta: Array
+
+    def scores(self, block: Rows) -> Array:
+        view = self.loss.view(block)
+        return view.scores(weigh(block.weights, row_slopes(self.loss.row_loss(block), view.at(self.theta))[0]))
+
+    def information(self, block: Rows) -> tuple[Array, Array]:
+        """Use the expected curvature where the model knows it, as R's working weights do, else the observed."""
+        loss, view = self.loss, self.loss.view(block)
+        gaps = loss.gaps(view.at(self.theta), block)
+        curvatures = loss.model.expected_curvature(gaps, block.y)
+        if curvatures is None:
+            curvatures = row_derivatives(lambda gaps: loss.model.loss(gaps, block.y), gaps)[2]
+        design = loss.gap_design(block) if loss.basis is None else view.dense()
+        return design, (weigh(block.weights, curvatures)[:, :, None] * design).sum(1)
+
+
+def attach_derivatives(
+    objective: Objective, theta: Array, value: Array, hessian: Array, keep: Array, traced: bool
+) -> tuple[Array, Array, Array]:
+    """Return a solver's minimizer, value and inverse Hessian, differentiable in the data if that is `traced`."""
+    if traced:
+        theta = implicit(jax.grad(objective.value), theta, keep)
+        local = objective.newton(theta)
+        value, hessian = shadow((value, hessian), (local.value, local.hessian))
+    return theta, value, inverse(hessian, keep)

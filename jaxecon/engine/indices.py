@@ -1,0 +1,97 @@
+"""The linear map from coefficients to indices, and the chain rule back through it.
+
+A design is `(k, rows)`, and each of its `width` indices has k coefficients of its own; or it is
+`(width, k, rows)`, and its indices share k coefficients.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+class Part(NamedTuple):
+    design: Array
+    indices: slice
+    coefficients: slice
+
+    def spread(self, values: Array) -> Array:
+        """Take `(..., width, rows)` derivatives in the indices to each row's derivatives in the coefficients."""
+        products = values[..., None, :] * self.design
+        return products.sum(-3) if self.design.ndim == 3 else products.reshape(*values.shape[:-2], -1, values.shape[-1])
+
+    def collect(self, values: Array) -> Array:
+        """Return `spread(values)` summed over rows, as one matrix product."""
+        if self.design.ndim == 3:
+            return sum((values[..., j, :] @ design.T for j, design in enumerate(self.design)), jnp.zeros((), values.dtype))
+        return (values.reshape(-1, values.shape[-1]) @ self.design.T).reshape(*values.shape[:-2], -1)
+
+
+class Indices(NamedTuple):
+    """One block's designs."""
+
+    designs: tuple[Array, ...]
+    widths: tuple[int, ...]
+
+    def parts(self) -> Iterator[Part]:
+        index = coefficient = 0
+        for design, width in zip(self.designs, self.widths, strict=True):
+            size = design.shape[-2] * (1 if design.ndim == 3 else width)
+            yield Part(design, slice(index, index + width), slice(coefficient, coefficient + size))
+            index, coefficient = index + width, coefficient + size
+
+    def size(self) -> int:
+        return list(self.parts())[-1].coefficients.stop
+
+    def at(self, theta: Array) -> Array:
+        """Return the indices, `(m, rows)`."""
+        found = []
+        for part, width in zip(self.parts(), self.widths, strict=True):
+            own = theta[part.coefficients]
+            found.append((own if part.design.ndim == 3 else own.reshape(width, len(part.design))) @ part.design)
+        return jnp.concatenate(found)
+
+    def _estimated(self) -> list[Part]:
+        return [part for part in self.parts() if part.design.shape[-2]]
+
+    def scores(self, slopes: Array) -> Array:
+        """Return each row's gradient, `(..., p, rows)`, from `(..., m, rows)` derivatives in the indices."""
+        return jnp.concatenate([part.spread(slopes[..., part.indices, :]) for part in self._estimated()], -2)
+
+    def gradient(self, slopes: Array) -> Array:
+        return jnp.concatenate([part.collect(slopes[part.indices]) for part in self._estimated()])
+
+    def hessian(self, curvatures: Array) -> Array:
+        """Return the Hessian from `(m, m, rows)` second derivatives in the indices."""
+        parts = self._estimated()
+        blocks = {}
+        for (i, first), (j, second) in itertools.combinations_with_replacement(enumerate(parts), 2):
+            blocks[j, i] = first.collect(second.spread(curvatures[first.indices, second.indices]).swapaxes(0, 1))
+        order = range(len(parts))
+        return jnp.block([[blocks[i, j] if i >= j else blocks[j, i].T for j in order] for i in order])
+
+    def dense(self) -> Array:
+        """Return the map as an array, `(m, p, rows)`."""
+        count, rows = sum(self.widths), self.designs[0].shape[-1]
+        identity = jnp.eye(count, dtype=self.designs[0].dtype)
+        return self.scores(jnp.broadcast_to(identity[:, :, None], (count, count, rows)))
+
+
+def row_slopes(loss: Callable[[Array], Array], indices: Array) -> tuple[Array, Array]:
+    """Return each row's derivatives in its own indices, `(m, rows)`, and its loss."""
+    values, pull_back = jax.vjp(loss, indices)
+    return pull_back(jnp.ones_like(values))[0], values
+
+
+def row_derivatives(loss: Callable[[Array], Array], indices: Array) -> tuple[Array, Array, Array]:
+    """Return each row's loss and its first and second derivatives, `(rows,)`, `(m, rows)` and `(m, m, rows)`."""
+
+    def along(direction: Array) -> tuple[Array, Array, Array]:
+        tangent = jnp.zeros_like(indices) + direction[:, None]
+        slopes, curvatures, values = jax.jvp(lambda u: row_slopes(loss, u), (indices,), (tangent,), has_aux=True)
+        return values, slopes, curvatures
+
+    return jax.vmap(along, out_axes=(None, None, 0))(jnp.eye(len(indices), dtype=indices.dtype))

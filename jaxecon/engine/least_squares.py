@@ -1,0 +1,204 @@
+"""Linear least squares in closed form: by Cholesky when that is accurate, else by QR and exact refinement."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxecon.data.sample import is_valid
+from jaxecon.engine.index_loss import IndexLoss, IndexScorer, attach_derivatives
+from jaxecon.engine.model import Model
+from jaxecon.engine.optimum import Optimum
+from jaxecon.errors import Status
+from jaxecon.losses import squared
+from jaxecon.numerics.basis import Basis
+from jaxecon.numerics.compensated import exact_dot, exact_sum
+from jaxecon.numerics.control import is_traced, kernel, rarely, ratio, shadow, tie
+from jaxecon.numerics.linalg import complete, gram, inflation, inverse
+from jaxecon.numerics.precision import epsilon, tolerance
+from jaxecon.numerics.rows import Rows, map_rows, repeated_sum, sum_rows
+from jaxecon.numerics.special import LOG_ROOT_2PI
+
+_MAX_REFINEMENTS = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Linear(Model):
+    """Half the squared error, so that the Hessian is `X'WX`."""
+
+    def loss(self, gaps: Array, y: Array) -> Array:
+        return squared(gaps[0], y) / 2
+
+    def predict(self, kind: str, indices: Array, ancillary: Array, setting: Any) -> Array:
+        return indices[0]
+
+
+class Solution(NamedTuple):
+    loss: IndexLoss
+    theta: Array
+    coef: Array
+    hessian: Array
+    rss: Array
+
+
+def solve(rows: Rows) -> tuple[Solution, Array]:
+    """Return the solution, without derivatives, and whether the input was valid."""
+    rows = lax.stop_gradient(rows) if is_traced(rows) else rows
+    solution, valid, doubtful = _by_cholesky(rows)
+    if is_traced(doubtful):
+        loss = dataclasses.replace(solution.loss, basis=Basis.identity(len(solution.theta)))
+        solution = solution._replace(loss=loss)
+    return rarely(doubtful, _by_qr, rows, solution), valid
+
+
+def _response(block: Rows) -> Array:
+    return block.y if block.offset is None else block.y - block.offset
+
+
+def _about_first_column(rows: Rows) -> tuple[Array, Array, Array]:
+    """Regress the response on the first column; return the coefficient, and the residual and total squares."""
+    first, y = rows.X[0][:, 0], _response(rows)
+    length = (rows.weights * first * first).sum()
+    level = ratio((rows.weights * first * y).sum(), length)
+    around = (rows.weights * jnp.square(y - level * first)).sum()
+    return level, around, around + level**2 * length
+
+
+@kernel()
+def _by_cholesky(rows: Rows) -> tuple[Solution, Array, Array]:
+    loss = IndexLoss.centered_on(Linear(), rows)
+    total = repeated_sum(lambda block: loss.view(block).designs[0], rows)
+    level, spread, _ = _about_first_column(rows)
+
+    def residual_moments(design: Array, block: Rows, theta: Array) -> tuple[Array, Array]:
+        residual = _response(block) - level * design[0] - theta @ design
+        return design @ (block.weights * residual), (block.weights * residual) @ residual
+
+    def normal_equations(design: Array, block: Rows) -> tuple[Array, Array]:
+        return gram(design, block.weights), design @ (block.weights * (_response(block) - level * design[0]))
+
+    hessian, moments = total(normal_equations)
+    bread = inverse(hessian)
+    theta = bread @ moments
+    moments, rss = total(lambda design, block: residual_moments(design, block, theta))
+    theta = (theta + bread @ moments).at[0].add(level)
+
+    # Each test asks whether cancellation could cost over two digits: among the columns, in the residuals,
+    # or, with a looser bound, in centering.
+    center = 0 if loss.centers[0] is None else loss.centers[0]
+    accurate = (inflation(hessian, bread) < len(theta) + 1 / tolerance(1e-4)) & (rss > tolerance(1e-4) * spread)
+    accurate &= jnp.all(jnp.diagonal(hessian) > tolerance(1e-20) * center**2 * hessian[0, 0])
+    valid = is_valid(rows) & jnp.isfinite(spread) & (rows.counts.sum() >= len(theta))
+    return Solution(loss, theta, loss.to_raw(rows) @ theta, hessian, rss), valid, valid & ~accurate
+
+
+@kernel()
+def _by_qr(rows: Rows) -> Solution:
+    size = rows.X[0].shape[1]
+    loss = IndexLoss.orthonormal_on(Linear(), rows._replace(extra=rows.weights[:, None]), jnp.ones(size, bool))
+    keep, to_raw = loss.keep(rows), loss.to_raw(rows)
+
+    def normal_equations(block: Rows) -> tuple[Array, Array]:
+        design = loss.view(block).designs[0]
+        return gram(design, block.weights), design @ (block.weights * _response(block))
+
+    hessian, moments = sum_rows(normal_equations, rows)
+    bread = inverse(hessian, keep)
+
+    def refine(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        coef, _, rounds, _ = state
+        moments, rss = _exact_moments(coef, rows)
+        step = bread @ (moments @ to_raw)
+        change = to_raw @ step
+        # The error that remains is this change times the small factor by which one round contracts.
+        large = (step @ step > tolerance(1e-12) * rss) | jnp.any(jnp.abs(change) > tolerance(1e-11) * jnp.abs(coef))
+        return coef + change, rss, rounds + 1, large & jnp.any(coef + change != coef) & (rounds + 1 < _MAX_REFINEMENTS)
+
+    first = (to_raw @ (bread @ moments), jnp.zeros((), moments.dtype), jnp.int32(0), jnp.asarray(True))
+    coef, rss, _, _ = lax.while_loop(lambda state: state[-1], refine, tie(first, rows))
+    return Solution(loss, loss.from_raw(coef, rows), coef, complete(hessian, keep), rss)
+
+
+def _exact_moments(coef: Array, rows: Rows) -> tuple[Array, Array]:
+    """Return `X'Wr` and `r'Wr`, with no digits lost in the residuals `r` or in their sums."""
+
+    def term(block: Rows) -> tuple[tuple[Array, Array], Array]:
+        design = block.X[0]
+        fit_high, fit_low = exact_dot(design, -coef[:, None], 0)
+        parts = jnp.stack([block.y, fit_high, fit_low, *([] if block.offset is None else [-block.offset])])
+        high, low = exact_sum(parts, jnp.zeros_like(parts), 0)
+        moment_high, moment_low = exact_dot(design, (block.weights * high)[None], 1)
+        return (moment_high, moment_low + design @ (block.weights * low)), (block.weights * high) @ high
+
+    moments, rss = map_rows(term, rows)
+    return exact_sum(*moments, 0)[0], rss.sum()
+
+
+@kernel("intercept", "traced")
+def summarize(rows: Rows, solution: Solution, valid: Array, intercept: bool, traced: bool) -> Optimum:
+    """Attach derivatives and the fit statistics to a solution."""
+    loss = solution.loss
+    keep, to_raw = loss.keep(rows), loss.to_raw(rows)
+    theta, half_rss, bread = attach_derivatives(
+        loss.objective(rows), solution.theta, solution.rss / 2, solution.hessian, keep, traced
+    )
+    rss, rank = 2 * half_rss, keep.sum()
+    rounding = _rounding(rows, lax.stop_gradient(solution))
+    noise = (rss <= rounding**2) * rounding * jnp.sqrt(((to_raw @ bread) * to_raw).sum(1))
+    facts = gaussian_facts(rows, rss, total_squares(rows, intercept), rank, intercept) | {"noise": lax.stop_gradient(noise)}
+    return Optimum(
+        scorer=IndexScorer(loss, theta),
+        theta=theta,
+        bread=bread,
+        keep=keep,
+        coef=shadow(solution.coef, to_raw @ theta),
+        to_coef=to_raw,
+        collinear=~keep,
+        unbounded=jnp.zeros_like(keep),
+        rank=rank,
+        objective=rss,
+        status=jnp.where(valid, int(Status.OK), int(Status.BAD_INPUT)),
+        n_iter=jnp.int32(0),
+        facts=facts,
+        slopes=keep & (jnp.arange(len(keep)) >= intercept),
+    )
+
+
+def _rounding(rows: Rows, solution: Solution) -> Array:
+    """Bound the residual norm that rounding the data to floating point could produce by itself."""
+    loss = solution.loss
+    lengths = jnp.diagonal(solution.hessian) if loss.basis is None else jnp.diagonal(
+        loss.basis.root.T @ solution.hessian @ loss.basis.root
+    )
+    center = 0 if loss.centers[0] is None else loss.centers[0]
+    outcome = jnp.sqrt(lax.stop_gradient(rows.weights * jnp.square(rows.y)).sum())
+    return 4 * epsilon() * (outcome + jnp.abs(solution.coef) @ jnp.sqrt(lengths + center**2 * lengths[0]))
+
+
+def total_squares(rows: Rows, intercept: bool) -> Array:
+    """Return the residual squares with all slopes zero; exactly zero if the outcome varies only by rounding."""
+    _, around, raw = _about_first_column(rows)
+    if not intercept:
+        return raw
+    return jnp.where(around > (32 * epsilon()) ** 2 * (rows.weights * jnp.square(rows.y)).sum(), around, 0)
+
+
+def gaussian_facts(rows: Rows, rss: Array, tss: Array | None, rank: Array, intercept: bool) -> dict[str, Array]:
+    """Return the statistics of a least-squares fit."""
+    n, live = rows.counts.sum(), rows.counts > 0
+    log_weights = (rows.counts * jnp.log(jnp.where(live, ratio(rows.weights, rows.counts), 1))).sum()
+
+    def loglik(squares: Array) -> Array:
+        return log_weights / 2 - n * (LOG_ROOT_2PI + (1 + jnp.log(squares / n)) / 2)
+
+    facts = {"rss": rss, "loglik": loglik(rss), "n_params": rank + 1}
+    if tss is not None:
+        facts |= {"tss": tss, "loglik_null": loglik(tss), "df_total": n - intercept, "total_weight": n}
+    return facts
+
+
+def least_squares(rows: Rows, intercept: bool) -> Optimum:
+    """Minimize the weighted sum of squares."""
+    rows = rows._replace(weights=tie(rows.weights, rows))
+    return summarize(rows, *solve(rows), intercept, is_traced(rows))

@@ -1,0 +1,142 @@
+"""Fit any index model by maximum likelihood."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxecon.data import columns
+from jaxecon.data.sample import Sample, is_valid
+from jaxecon.engine.index_loss import LIMIT, IndexLoss, IndexScorer, attach_derivatives
+from jaxecon.engine.model import Model
+from jaxecon.engine.optimum import Optimum
+from jaxecon.engine.prediction import Predictor
+from jaxecon.engine.requests import Request
+from jaxecon.engine.search import Search, default_start, search
+from jaxecon.engine.source import Source, conclude
+from jaxecon.errors import InputError, Status
+from jaxecon.numerics.control import is_traced, kernel, tie
+from jaxecon.numerics.precision import real, tolerance
+from jaxecon.numerics.rows import Rows, map_rows
+from jaxecon.results.fit import Fit, Info
+from jaxecon.solvers.minimize import Options
+from jaxecon.solvers.newton import newton
+
+
+def fit_likelihood(
+    model: Model,
+    sample: Sample,
+    rows: Rows,
+    request: Request,
+    options: Options,
+    start: Any = None,
+    *,
+    scale: Any = None,
+    predictor: Any = None,
+) -> Fit:
+    """Maximize the likelihood of `rows`, the packed sample. `scale` is passed to the model's `natural`."""
+    names = model.names(tuple(coding.names for coding in sample.codings))
+    intercepts = tuple(coding.intercept and X.ndim == 3 for coding, X in zip(sample.codings, rows.X, strict=True))
+    plan, vcov_name = request.resolve(sample)
+    raw_start = None if start is None else model.raw(jnp.asarray(read_start(start, len(names))), scale)
+    rows = rows._replace(weights=tie(rows.weights, (rows, raw_start)))
+
+    traced = is_traced(rows, raw_start)
+    valid = _is_valid(model, rows) if traced else np.True_
+    frozen = lax.stop_gradient((rows, raw_start)) if traced else (rows, raw_start)
+    found = search(model, frozen[0], intercepts, frozen[1], options, valid)
+    if start is not None and not is_traced(found) and int(found.minimum.status) == Status.BAD_INPUT:
+        raise InputError("The likelihood is not finite at start.")
+    rows = rows._replace(limits=found.limits)
+    optimum = _optimum(rows, found._replace(limits=None), intercepts, scale, traced)
+
+    predictor = predictor or Predictor.of(model, sample)
+    info = Info(model.title, sample.outcome, names, "likelihood", predictor, vcov_name, sample.weighting())
+    return conclude(info, Source(sample, rows, optimum, request), plan)
+
+
+def read_start(start: Any, size: int) -> Any:
+    """Return starting coefficients as numbers."""
+    values = columns.numeric(columns.normalize(columns.vector(start, "start"), "start"), "start")
+    if len(values) != size:
+        raise InputError(f"start has {len(values)} values, but the model has {size} coefficients.")
+    columns.require_finite(values, "start")
+    return values.astype(real())
+
+
+@kernel("model")
+def _is_valid(model: Model, rows: Rows) -> Array:
+    possible = jnp.stack([jnp.isfinite(start).all() for start in model.start(rows)]).all()
+    supported = map_rows(lambda block: model.supports(block.y) | (block.weights == 0), rows)
+    return is_valid(rows) & supported.all() & possible
+
+
+@kernel("intercepts", "traced")
+def _optimum(rows: Rows, found: Search, intercepts: tuple[bool, ...], scale: Any, traced: bool) -> Optimum:
+    loss, minimum = found.loss, found.minimum
+    model, keep, to_raw = loss.model, loss.keep(rows), loss.to_raw(rows)
+    theta, value, bread = attach_derivatives(
+        loss.objective(rows), minimum.theta, minimum.value, minimum.hessian, keep, traced
+    )
+    raw, status = to_raw @ theta, minimum.status
+    unbounded = jnp.zeros_like(keep) if loss.basis is None else (loss.basis.null != 0).any(1) & found.independent
+    at_boundary = jnp.zeros_like(keep)
+    if rows.limits is not None:
+        limited = (rows.limits != 0).any((0, 2))
+        if model.boundary_gap is not None:
+            at_boundary = at_boundary.at[-1].set(limited[model.boundary_gap])
+            raw, limited = jnp.where(at_boundary, -LIMIT, raw), limited.at[model.boundary_gap].set(False)
+        status = jnp.where(limited.any() & (status != Status.BAD_INPUT), int(Status.SEPARATED), status)
+        unbounded = unbounded & ~at_boundary & limited.any()
+
+    slopes = _slope_mask(model, rows, intercepts, len(keep))
+    facts = {
+        "loglik": -value,
+        "loglik_null": -_null_loss(model, rows._replace(limits=None), intercepts, traced),
+        "n_params": found.independent.sum(),
+        "total_weight": rows.weights.sum(),
+    }
+    if model.boundary_gap is not None:
+        facts["at_boundary"] = at_boundary.any()
+    return Optimum.mapped(
+        lambda raw: model.natural(raw, scale),
+        raw,
+        to_raw,
+        collinear=~found.independent,
+        unbounded=unbounded,
+        scorer=IndexScorer(loss, theta),
+        theta=theta,
+        bread=bread,
+        keep=keep,
+        rank=found.independent.sum(),
+        objective=value,
+        status=status,
+        n_iter=minimum.n_iter,
+        facts=facts,
+        slopes=slopes & found.independent,
+        # A triangular rotation keeps one design's slopes apart from its intercept, but not several designs'.
+        to_slopes=None if loss.basis is None or model.widths() == (1,) else loss.basis.rotation,
+    )
+
+
+def _slope_mask(model: Model, rows: Rows, intercepts: tuple[bool, ...], size: int) -> np.ndarray:
+    masks = [
+        np.tile(np.arange(X.shape[-2]) >= intercept, width if X.ndim == 3 else 1)
+        for X, width, intercept in zip(rows.X, model.widths(), intercepts, strict=False)
+    ]
+    return np.pad(np.concatenate(masks), (0, size - sum(map(len, masks))))
+
+
+def _null_loss(model: Model, rows: Rows, intercepts: tuple[bool, ...], traced: bool) -> Array:
+    """Return the least loss with all slopes zero."""
+    rows = rows._replace(X=tuple(X[..., : int(has), :] for X, has in zip(rows.X, intercepts, strict=True)))
+    loss = IndexLoss(model, (None,) * len(rows.X))
+    objective, theta = loss.objective(rows), default_start(model, rows, intercepts)
+    if len(theta) == 0 or (model.null_is_start and rows.offset is None and all(intercepts)):
+        return objective.value(theta)
+    frozen, free = lax.stop_gradient(rows), loss.keep(rows)
+    least = newton(
+        loss.objective(frozen).newton, lax.stop_gradient(theta), free, tolerance(1e-7), 100, convex=model.convex, guarded=False
+    )
+    return attach_derivatives(objective, least.theta, least.value, least.hessian, free, traced)[1]

@@ -1,0 +1,88 @@
+"""What a smooth model tells the engine."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxecon.numerics.rows import Rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A loss of linear indices. All arrays have rows on their last axis.
+
+    Each design gives one or more *indices*, `x'b`. An ancillary parameter is an index whose design is a constant.
+    The loss reads them through its *gaps*: linear combinations, by default the indices themselves, such that
+    perfect prediction means some gap going to infinity. *Raw* coefficients are those the indices are linear in.
+    """
+
+    title: ClassVar[str] = ""
+    convex: ClassVar[bool] = True
+    null_is_start: ClassVar[bool] = True  # `start` maximizes the model without slopes, unless there is an offset
+    absorbs_intercept: ClassVar[bool] = False  # the intercept is reported as part of the ancillary parameters
+    boundary_gap: ClassVar[int | None] = None  # a gap whose limit is a valid estimate and not separation
+    kinds: ClassVar[tuple[str, ...]] = ("response", "index")
+
+    def loss(self, gaps: Array, y: Any) -> Array:
+        """Return each row's negative log-likelihood."""
+        raise NotImplementedError
+
+    def start(self, rows: Rows) -> tuple[Array, ...]:
+        """Return the intercepts to start from, an array for each design, and then the raw ancillary parameters."""
+        raise NotImplementedError
+
+    def predict(self, kind: str, indices: Array, ancillary: Array, setting: Any) -> Array:
+        """Return a prediction other than the index: `(rows,)`, or `(outcomes, rows)`."""
+        raise NotImplementedError
+
+    def supports(self, y: Any) -> Array:
+        """Say for each row whether its outcome is possible."""
+        return jnp.isfinite(y)
+
+    def pull(self, gaps: Array, y: Any) -> Array:
+        """Return for each gap the direction, +1 or -1, in which the loss falls forever; 0 if there is none."""
+        return jnp.zeros_like(gaps)
+
+    def widths(self) -> tuple[int, ...]:
+        """Return the number of indices of each design, then of each ancillary design."""
+        return (1,)
+
+    def gaps(self, indices: Array, y: Any) -> Array:
+        """Combine the indices, linearly."""
+        return indices
+
+    def ancillary_names(self) -> tuple[str, ...]:
+        return ()
+
+    def ancillary_designs(self, y: Any, ones: Array) -> tuple[Array, ...]:
+        return (ones[None],) if self.ancillary_names() else ()
+
+    def natural(self, raw: Array, scale: Any) -> Array:
+        """Turn raw coefficients into reported ones. `scale` is what the model removed from the outcome."""
+        return raw
+
+    def raw(self, coef: Array, scale: Any) -> Array:
+        """Invert `natural`."""
+        return coef
+
+    def names(self, columns: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
+        """Name the coefficients, given each design's column names."""
+        return columns[0][self.absorbs_intercept :] + self.ancillary_names()
+
+    def outcomes(self) -> tuple[str, ...]:
+        """Name the columns of the response, if it has several."""
+        return ()
+
+    def expected_curvature(self, gaps: Array, y: Any) -> Array | None:
+        """Return the loss's expected Hessian in the gaps, `(gaps, gaps, rows)`, if the model knows it."""
+        return None
+
+    def bounded_mean(self) -> Any:
+        """Return the response as an increasing function of one index, if its range is bounded."""
+        return None
+
+    def for_prediction(self, kind: str, options: dict[str, Any]) -> "Model":
+        """Return the model to predict with, removing from `options` any that configure it."""
+        return self

@@ -1,0 +1,70 @@
+"""Decide whether a likelihood has a finite maximum, and find the rows that prevent one."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxecon.engine.index_loss import IndexLoss
+from jaxecon.engine.indices import row_derivatives
+from jaxecon.numerics.basis import departure, orthogonalize, triangular_factor
+from jaxecon.numerics.control import kernel, ratio
+from jaxecon.numerics.rows import Rows, map_rows
+from jaxecon.solvers.cone import one_sided
+
+_NEARLY_CERTAIN = 1e-3
+
+
+def gap_derivatives(loss: IndexLoss, theta: Array, block: Rows) -> tuple[Array, Array, Array, Array]:
+    """Return the gaps, the pull on those still free, and the loss's slope and curvature in each."""
+    gaps = loss.gaps(loss.view(block).at(theta), block)
+    _, slopes, curvatures = row_derivatives(lambda gaps: loss.model.loss(gaps, block.y), gaps)
+    free = block.weights > 0 if block.limits is None else (block.weights > 0) & (block.limits == 0)
+    return gaps, loss.model.pull(gaps, block.y) * free, slopes, jnp.diagonal(curvatures).T
+
+
+def still_drifting(loss: IndexLoss, theta: Array, step: Array, rows: Rows) -> Array:
+    """Say whether the last Newton step fails to prove that the maximum is finite.
+
+    The slopes predicted after a full step sum to a zero gradient. If each keeps its sign, no direction can
+    improve every row at once (Stiemke's lemma). Under separation the step wipes out some slope entirely.
+    """
+
+    def drifts(block: Rows) -> Array:
+        gaps, pull, slopes, curvatures = gap_derivatives(loss, theta, block)
+        change = loss.gaps(loss.view(block).at(theta + step), block) - gaps
+        return ((pull != 0) & (jnp.abs(curvatures * change) > 0.25 * jnp.abs(slopes))).any()
+
+    return map_rows(drifts, rows).any()
+
+
+@kernel()
+def find_limits(loss: IndexLoss, theta: Array, rows: Rows, active: Array) -> Array:
+    """Return the sign of each gap that can go to infinity while no other row's fit worsens.
+
+    Only gaps that the fit already predicts almost perfectly can qualify, so the search is confined to the
+    directions that move none of the others. Whatever it returns is a true separation, however the fit ended.
+    """
+    size = len(theta)
+
+    def candidates(block: Rows) -> Array:
+        _, pull, slopes, _ = gap_derivatives(loss, theta, block)
+        return pull * (jnp.abs(slopes) < _NEARLY_CERTAIN)
+
+    signs = map_rows(candidates, rows)
+    uncertain = (rows.weights[:, None] > 0) & (rows.limits == 0) & (signs == 0)
+    basis = IndexLoss.orthonormal_on(loss.model, rows._replace(extra=1.0 * uncertain), loss.keep(rows)).basis
+    assert basis is not None
+
+    def departures(block: Rows) -> Array:
+        designs = zip(loss.uncentered().gap_design(block), block.extra, strict=True)
+        return jnp.concatenate([departure(basis.null, design) * sign for design, sign in designs], axis=1)
+
+    rows = rows._replace(extra=signs)
+    identity = jnp.eye(size, dtype=theta.dtype)
+    whitening = orthogonalize(triangular_factor(departures, size, rows), identity, jnp.ones(size, bool)).rotation
+
+    def unit_vectors(block: Rows) -> Array:
+        vectors = whitening.T @ departures(block)
+        return ratio(vectors, jnp.linalg.norm(vectors, axis=0))
+
+    found = one_sided(map_rows(unit_vectors, rows), active)
+    return (signs * found.reshape(signs.shape)).astype(rows.limits.dtype)

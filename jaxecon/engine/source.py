@@ -1,0 +1,108 @@
+"""A fit's hold on its data, and the last step of every estimator."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxecon.data.sample import Sample
+from jaxecon.engine.optimum import Inferred, Optimum, infer
+from jaxecon.engine.requests import Request
+from jaxecon.errors import InputError, Status, listing, warn
+from jaxecon.numerics.control import is_traced, namespace
+from jaxecon.numerics.rows import Rows
+from jaxecon.results.display import derived
+from jaxecon.results.fit import Fit, Info
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Source:
+    """The data and the solver's state behind a fit. `rows` are those solved on, whitened for GLS."""
+
+    sample: Sample
+    rows: Rows
+    optimum: Optimum
+    request: Request
+    response: Any = None  # the packed outcome that residuals are measured from, if not `rows.y`
+    transformed: str = ""  # how `rows` differ from the sample: "whitened" or "constrained"
+    covariance: Any = None  # in working coordinates
+    notes: tuple[str, ...] = ()
+
+    def infer(self, plan: Any, info: Info) -> Inferred:
+        return infer(plan, self.rows, self.optimum, self.sample.n_dropped, info.family == "least squares")
+
+    def with_vcov(self, fit: Fit, vcov: Any) -> Fit:
+        request = dataclasses.replace(self.request, vcov=vcov)
+        plan, name = request.resolve(self.sample)
+        source = dataclasses.replace(self, request=request)
+        return conclude(dataclasses.replace(fit.info, vcov_name=name), source, plan, known=self.notes)
+
+    def predict(self, fit: Fit, kind: str, **options: Any) -> Any:
+        return fit._predictor("predict").in_sample(fit, kind, **options)
+
+    @derived
+    def resid(self, fit: Fit) -> Any:
+        fitted = self.predict(fit, "response")
+        y = self.rows.y if self.response is None else self.response
+        if isinstance(y, tuple):
+            raise InputError(f"resid is not defined for this model ({fit.info.title}): the outcome is not a point.")
+        xp, y, fitted = namespace(self.sample.layout.unpack(y), fitted)
+        if fit.info.predictor.outcomes():
+            y = y[:, None] == xp.arange(fitted.shape[-1])
+        return y - fitted
+
+
+def conclude(info: Info, source: Source, plan: Any, known: tuple[str, ...] = ()) -> Fit:
+    """Build the fit and, on concrete data, warn once of whatever is not among the `known` notes."""
+    inferred = source.infer(plan, info)
+    notes = () if is_traced(inferred) else (*source.sample.notes, *_notes(info, source, inferred))
+    warn([note for note in notes if note not in known])
+    source = dataclasses.replace(source, covariance=inferred.working_covariance, notes=notes)
+    return Fit(**inferred.fields, info=info, _source=source)
+
+
+def _notes(info: Info, source: Source, inferred: Inferred) -> list[str]:
+    def named(mask: Any) -> str:
+        flags = np.asarray(mask).reshape(-1, len(info.names)).any(0)
+        return listing(name for name, flagged in zip(info.names, flags, strict=True) if flagged)
+
+    fields, notes = inferred.fields, []
+    statuses = set(np.asarray(fields["status"]).ravel().tolist())
+    if Status.BAD_INPUT in statuses:
+        raise InputError("The loss is not finite at the start. Check for values so large that they overflow.")
+    if terms := named(source.optimum.collinear):
+        notes.append(f"Dropped as collinear with earlier columns: {terms}.")
+    if Status.SEPARATED in statuses:
+        count = int((np.asarray(source.rows.limits) != 0).any(1).sum())
+        notes.append(
+            f"Perfect separation in {count:,} row{'s' * (count != 1)}: no finite estimate exists for "
+            f"{named(source.optimum.unbounded)}. Any other coefficients are at their limits."
+        )
+    iterations = int(np.max(fields["n_iter"]))
+    for status, reason in _FAILURES.items():
+        if status in statuses:
+            notes.append(f"The fit did not converge: after {iterations} iterations {reason}")
+    if terms := named(inferred.no_se):
+        notes.append(f"No standard error for {terms}: {_why_no_se(info, fields)}.")
+    if np.any(fields["facts"].get("at_boundary", False)):
+        notes.append(f"{info.names[-1]} is at its boundary of zero, so this is the model without it.")
+    if np.any(fields["facts"].get("clipped", False)):
+        notes.append("The multiway covariance had negative eigenvalues, which were set to zero.")
+    return notes
+
+
+_FAILURES = {
+    Status.MAX_ITER: "it reached max_iter. The coefficients are the last iterate.",
+    Status.STALLED: "no step improved on the last iterate.",
+    Status.SINGULAR: "the Hessian is not positive definite, so the parameters may not be identified.",
+}
+
+
+def _why_no_se(info: Info, fields: dict[str, Any]) -> str:
+    if np.any(np.asarray(fields["df_resid"]) <= 0):
+        return "there are no residual degrees of freedom"
+    if info.family == "quantile":
+        return "too few rows lie near this quantile to estimate the density there"
+    if info.vcov_name.startswith("CR3"):
+        return "leaving out one cluster leaves them unidentified"
+    return "they rest on a row whose leverage is one"

@@ -1,0 +1,129 @@
+"""Models of a binary outcome."""
+
+import dataclasses
+from typing import Any, ClassVar, Unpack
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy import special
+
+from jaxecon import losses
+from jaxecon.data import outcomes
+from jaxecon.engine.model import Model
+from jaxecon.models.common import LikelihoodOptions, set_up
+from jaxecon.numerics.rows import Rows, mean
+from jaxecon.numerics.special import normal_cdf, sigmoid
+from jaxecon.results.fit import Fit
+
+
+@dataclasses.dataclass(frozen=True)
+class Binary(Model):
+    """`P(y = 1) = probability(index)`, whose inverse is `link`."""
+
+    row_loss: ClassVar[Any]
+    probability: ClassVar[Any]
+    link: ClassVar[Any]
+
+    def loss(self, gaps: Array, y: Array) -> Array:
+        return self.row_loss(gaps[0], y)
+
+    def start(self, rows: Rows) -> tuple[Array, ...]:
+        shift = 0 if rows.offset is None else mean(rows, rows.offset)
+        return (self.link(mean(rows, rows.y)) - shift,)
+
+    def predict(self, kind: str, indices: Array, ancillary: Array, setting: Any) -> Array:
+        return self.probability(indices[0])
+
+    def supports(self, y: Array) -> Array:
+        return (y == 0) | (y == 1)
+
+    def pull(self, gaps: Array, y: Array) -> Array:
+        return 2 * y[None] - 1
+
+    def expected_curvature(self, gaps: Array, y: Array) -> Array:
+        # p'² / (p (1 - p)) is minus the product of the two outcomes' slopes, which are accurate in the tails.
+        slopes = [jax.grad(lambda u, y=y: self.row_loss(u, y).sum())(jnp.clip(gaps, -700, 700)) for y in (0.0, 1.0)]
+        return -(slopes[0] * slopes[1])[None]
+
+    def bounded_mean(self) -> Any:
+        return self.probability
+
+
+class Logit(Binary):
+    title = "Logit"
+    row_loss, probability, link = map(staticmethod, (losses.logit, sigmoid, special.logit))
+
+
+class Probit(Binary):
+    title = "Probit"
+    row_loss, probability, link = map(staticmethod, (losses.probit, normal_cdf, special.ndtri))
+
+
+class ComplementaryLogLog(Binary):
+    title = "Complementary log-log"
+    row_loss = staticmethod(losses.cloglog)
+
+    @staticmethod
+    def probability(index: Array) -> Array:
+        return -jnp.expm1(-jnp.exp(jnp.minimum(index, 7)))
+
+    @staticmethod
+    def link(p: Array) -> Array:
+        return jnp.log(-jnp.log1p(-p))
+
+
+class LogLog(Binary):
+    title = "Log-log"
+    row_loss = staticmethod(losses.loglog)
+
+    @staticmethod
+    def probability(index: Array) -> Array:
+        return jnp.exp(-jnp.exp(jnp.minimum(-index, 7)))
+
+    @staticmethod
+    def link(p: Array) -> Array:
+        return -jnp.log(-jnp.log(p))
+
+
+def _fit(model: Binary, X: Any, y: Any, options: LikelihoodOptions) -> Fit:
+    setup = set_up(X, y, options, expected=True)
+    coded, name = outcomes.binary(setup.sample)
+    return setup._replace(sample=dataclasses.replace(setup.sample, outcome=name)).fit(model, coded)
+
+
+def logit(X: Any, y: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
+    """Fit `P(y = 1) = 1 / (1 + exp(-x'b))`, from `(formula, data)` or from `X` of shape `(n, k)` and `y`.
+
+    The outcome is 0 and 1, booleans, or two labels of which the later is 1. The options are `weights`,
+    `freq_weights`, `offset`, `intercept`, `vcov`, `method`, `start`, `tol` and `max_iter`.
+
+    >>> fit = je.logit("lfp ~ k5 + age + wc", je.datasets.mroz())
+    >>> fit.names
+    ('Intercept', 'k5', 'age', 'wc[T.yes]')
+    """
+    return _fit(Logit(), X, y, options)
+
+
+def probit(X: Any, y: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
+    """Fit `P(y = 1) = Φ(x'b)`. The arguments are those of `logit`.
+
+    >>> fit = je.probit("lfp ~ k5 + age + wc", je.datasets.mroz(), vcov="HC1")
+    """
+    return _fit(Probit(), X, y, options)
+
+
+def cloglog(X: Any, y: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
+    """Fit `P(y = 1) = 1 - exp(-exp(x'b))`. The arguments are those of `logit`.
+
+    >>> fit = je.cloglog("lfp ~ k5 + age + wc", je.datasets.mroz())
+    """
+    return _fit(ComplementaryLogLog(), X, y, options)
+
+
+def loglog(X: Any, y: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
+    """Fit `P(y = 1) = exp(-exp(-x'b))`, EViews' "extreme value" model. The arguments are those of `logit`.
+
+    >>> fit = je.loglog("lfp ~ k5 + age + wc", je.datasets.mroz())
+    """
+    return _fit(LogLog(), X, y, options)

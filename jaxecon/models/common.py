@@ -1,0 +1,70 @@
+"""The options that estimators share."""
+
+from typing import Any, NamedTuple, TypedDict
+
+from jaxecon.data.sample import PerRow, Sample, read_sample
+from jaxecon.engine.likelihood import fit_likelihood
+from jaxecon.engine.model import Model
+from jaxecon.engine.requests import LIKELIHOOD, Request
+from jaxecon.errors import InputError, listing
+from jaxecon.results.fit import Fit
+from jaxecon.solvers.minimize import Options
+
+
+class DataOptions(TypedDict, total=False):
+    """Options of every regression. One that takes a vector also takes a column name."""
+
+    weights: Any
+    freq_weights: Any
+    offset: Any
+    intercept: bool
+
+
+class LinearOptions(DataOptions, total=False):
+    vcov: Any
+
+
+class LikelihoodOptions(LinearOptions, total=False):
+    method: str
+    start: Any
+    tol: float | None
+    max_iter: int | None
+
+
+def check_options(options: Any, known: Any) -> None:
+    """Refuse an option that the estimator does not have."""
+    if unknown := [name for name in options if name not in known.__annotations__]:
+        raise InputError(f"This estimator has no option {listing(unknown)}. It takes {listing(known.__annotations__)}.")
+
+
+def read(X: Any, y: Any, options: Any, per_row: dict[str, PerRow], **reading: Any) -> Sample:
+    """Read the data with the per-row options that all regressions have, and any others."""
+    shared = {name: PerRow(options.get(name)) for name in ("weights", "freq_weights", "offset")}
+    return read_sample(X, y, shared | per_row, intercept=options.get("intercept", True), **reading)
+
+
+class Setup(NamedTuple):
+    """A likelihood estimator's arguments, checked and read."""
+
+    sample: Sample
+    request: Request
+    solver: Options
+    start: Any
+
+    def fit(self, model: Model, y: Any, **extras: Any) -> Fit:
+        """Fit the model to its coding of the outcome."""
+        return fit_likelihood(model, self.sample, self.sample.rows(y), self.request, self.solver, self.start, **extras)
+
+
+def set_up(
+    X: Any, y: Any, options: Any, per_row: dict[str, PerRow] | None = None, *, expected: bool = False, **reading: Any
+) -> Setup:
+    """Read a likelihood estimator's arguments. `expected` says that the model knows its expected information."""
+    check_options(options, LikelihoodOptions)
+    solver = Options.checked(options.get("method", "newton"), options.get("tol"), options.get("max_iter"))
+    default = "classical" if options.get("weights") is None else "HC1"
+    vcov = options.get("vcov")
+    request = Request(default if vcov is None else vcov, LIKELIHOOD + ("expected",) * expected)
+    start = options.get("start")
+    sample = read(X, y, options, request.per_row() | (per_row or {}), settings=start, **reading)
+    return Setup(sample, request, solver, start)

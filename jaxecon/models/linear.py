@@ -1,0 +1,84 @@
+"""Ordinary, weighted and constrained least squares, and the linear probability model."""
+
+import dataclasses
+from typing import Any, Unpack
+
+import jax.numpy as jnp
+
+from jaxecon.data import outcomes
+from jaxecon.data.restrictions import read_restrictions
+from jaxecon.data.sample import PerRow, Sample
+from jaxecon.engine.constraints import constrained_least_squares
+from jaxecon.engine.least_squares import Linear, least_squares
+from jaxecon.engine.optimum import Optimum
+from jaxecon.engine.prediction import Predictor
+from jaxecon.engine.requests import LEAST_SQUARES, Request
+from jaxecon.engine.source import Source, conclude
+from jaxecon.errors import Status
+from jaxecon.models.common import LinearOptions, check_options, read
+from jaxecon.numerics.control import kernel
+from jaxecon.numerics.precision import tolerance
+from jaxecon.numerics.rows import Rows
+from jaxecon.results.fit import Fit, Info
+
+
+def read_linear(
+    X: Any, y: Any, options: Any, default: str = "classical", per_row: dict[str, PerRow] | None = None, **reading: Any
+) -> tuple[Sample, Request]:
+    """Read a least-squares estimator's arguments."""
+    check_options(options, LinearOptions)
+    request = Request(default if options.get("vcov") is None else options["vcov"], LEAST_SQUARES)
+    return read(X, y, options, request.per_row() | (per_row or {}), **reading), request
+
+
+def linear_fit(title: str, source: Source) -> Fit:
+    """Finish a least-squares fit."""
+    sample = source.sample
+    plan, vcov_name = source.request.resolve(sample)
+    predictor = Predictor.of(Linear(), sample)
+    info = Info(title, sample.outcome, sample.codings[0].names, "least squares", predictor, vcov_name, sample.weighting())
+    return conclude(info, source, plan)
+
+
+def ols(X: Any, y: Any = None, *, constraints: Any = None, **options: Unpack[LinearOptions]) -> Fit:
+    """Minimize `sum w (y - x'b)²`, from `(formula, data)` or from `X` of shape `(n, k)` and `y`.
+
+    The options are `weights` (precision weights), `freq_weights`, `offset`, `intercept` and `vcov`.
+    `constraints` holds linear equalities, as text such as `"a + b = 1, c = 0"` or as `(R, r)`.
+
+    >>> fit = je.ols("foodexp ~ income", je.datasets.engel(), vcov="HC3")
+    >>> round(float(fit.coef[1]), 4)
+    0.4852
+    """
+    sample, request = read_linear(X, y, options, settings=constraints)
+    rows, coding = sample.rows(outcomes.continuous(sample)), sample.codings[0]
+    if constraints is None:
+        return linear_fit("Least squares", Source(sample, rows, least_squares(rows, coding.intercept), request))
+    reduced, optimum = constrained_least_squares(rows, coding.intercept, *read_restrictions(constraints, coding.names))
+    return linear_fit("Constrained least squares", Source(sample, reduced, optimum, request, transformed="constrained"))
+
+
+def lpm(X: Any, y: Any = None, **options: Unpack[LinearOptions]) -> Fit:
+    """Fit the linear probability model `P(y = 1) = x'b` by least squares, with HC1 standard errors by default.
+
+    The summary, and `fit.n_outside`, give the number of fitted values outside [0, 1].
+
+    >>> int(je.lpm("lfp ~ k5 + age + wc + inc", je.datasets.mroz()).n_outside)
+    4
+    """
+    sample, request = read_linear(X, y, options, default="HC1")
+    coded, name = outcomes.binary(sample)
+    rows = sample.rows(coded)
+    optimum = _as_probabilities(rows, least_squares(rows, sample.codings[0].intercept))
+    return linear_fit("Linear probability model", Source(dataclasses.replace(sample, outcome=name), rows, optimum, request))
+
+
+@kernel()
+def _as_probabilities(rows: Rows, optimum: Optimum) -> Optimum:
+    fitted = optimum.coef @ rows.X[0] + (0 if rows.offset is None else rows.offset)
+    outside = abs(fitted - 0.5) > 0.5 + tolerance(1e-12)
+    present = rows.weights > 0
+    zeros, ones = present & (rows.y == 0), present & (rows.y == 1)
+    binary = (zeros | ones | ~present).all() & zeros.any() & ones.any()
+    facts = optimum.facts | {"n_outside": (rows.counts * outside).sum().astype(int)}
+    return dataclasses.replace(optimum, facts=facts, status=jnp.where(binary, optimum.status, int(Status.BAD_INPUT)))

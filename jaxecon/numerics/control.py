@@ -1,0 +1,97 @@
+"""Control flow that runs in Python on concrete values and is staged on traced ones.
+
+A concrete fit then compiles only the routes that it takes, from the same code as a batched fit.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+T = TypeVar("T")
+
+
+def is_traced(*trees: Any) -> bool:
+    """Say whether any leaf belongs to a JAX transformation."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*trees: Any) -> tuple[Any, ...]:
+    """Return an array module and the trees for it: NumPy when concrete, since eager JAX compiles each step."""
+    return (jnp, *trees) if is_traced(trees) else (np, *jax.tree.map(np.asarray, trees))
+
+
+def kernel(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Compile a function, with full-precision matrix products and the named arguments static."""
+
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+        @functools.wraps(function)
+        def precise(*args: Any, **kwargs: Any) -> T:
+            with jax.default_matmul_precision("highest"):
+                return function(*args, **kwargs)
+
+        return jax.jit(precise, static_argnames=static)
+
+    return decorate
+
+
+def tie(tree: T, like: Any) -> T:
+    """Mark `tree` as varying over every `shard_map` axis that `like` varies over.
+
+    A constant start would otherwise have its gradient summed over shards, or be refused as a loop's carry.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+    flags = (jnp.zeros_like(leaf, bool, shape=()) for leaf in jax.tree.leaves(like))
+    never = functools.reduce(jnp.logical_or, flags, jnp.asarray(False))
+    return jax.tree.map(lambda leaf: jnp.where(never, leaf, leaf), tree)
+
+
+def select(condition: Any, chosen: T, other: T) -> T:
+    """Pick one of two pytrees by a scalar condition."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+def loop(unfinished: Callable[[T], Any], body: Callable[[T], T], state: T, like: Any) -> T:
+    """Apply `body` while `unfinished`; `like` holds the data that the body reads."""
+    while not is_traced(going := unfinished(state)):
+        if not going:
+            return state
+        state = body(state)
+    return lax.while_loop(unfinished, body, tie(state, like))
+
+
+def rarely(needed: Any, compute: Callable[[Any], T], operands: Any, default: T) -> T:
+    """Return `compute(operands)` where needed, else `default`. It has no reverse-mode derivative.
+
+    Under `vmap` a `cond` runs both branches, but this loop is skipped unless some lane needs it.
+    """
+    if not is_traced(needed):
+        return compute(operands) if needed else default
+
+    def body(state: tuple[Array, T]) -> tuple[Array, T]:
+        # The barrier stops the compiler from hoisting the work out of the loop.
+        flag, held = lax.optimization_barrier((state[0], operands))
+        return jnp.zeros_like(flag), compute(held)
+
+    return lax.while_loop(lambda state: state[0], body, tie((needed, default), (needed, operands)))[1]
+
+
+@jax.custom_jvp
+def shadow(known: Any, recomputed: Any) -> Any:
+    """Return `known` with the derivatives of `recomputed`, which is dead code until it is differentiated."""
+    return known
+
+
+@shadow.defjvp
+def _shadow_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    return shadow(*primals), tangents[1]
+
+
+def ratio(top: Any, bottom: Any) -> Array:
+    """Divide, giving zero and a finite derivative where the denominator is zero."""
+    return jnp.where(bottom == 0, 0, top / jnp.where(bottom == 0, 1, bottom))

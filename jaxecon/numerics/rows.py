@@ -1,0 +1,98 @@
+"""Data in blocks of rows, and the passes over it.
+
+Every array has blocks on its first axis and rows on its last, so a design is `(blocks, k, rows)`.
+A block's temporaries stay in cache, and a pass needs no memory beyond its result.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxecon.numerics.control import namespace, tie
+
+T = TypeVar("T")
+
+
+class Rows(NamedTuple):
+    """A sample. Rows of zero weight, which include the padding, take no part in any estimate."""
+
+    X: tuple[Any, ...]
+    y: Any
+    weights: Any  # the product of both kinds of weight
+    counts: Any  # the number of observations that a row stands for
+    offset: Any = None
+    limits: Any = None  # the sign of each gap that separation has sent to infinity, else zero
+    extra: Any = None  # whatever else one pass needs for each row
+
+
+def _first(tree: T) -> T:
+    return jax.tree.map(lambda leaf: leaf[0], tree)
+
+
+def fold_rows(update: Callable[[T, Rows], T], total: T, rows: Rows) -> T:
+    """Run `total = update(total, block)` over the blocks that have any weight."""
+    if len(rows.weights) == 1:
+        return update(total, _first(rows))
+
+    def step(total: T, index: Array) -> tuple[T, None]:
+        def visit(total: T) -> T:
+            return update(total, jax.tree.map(lambda leaf: leaf[index], rows))
+
+        return lax.cond(occupied[index], visit, lambda total: total, total), None
+
+    occupied = (rows.weights != 0).any(-1)
+    return lax.scan(step, tie(total, rows), jnp.arange(len(rows.weights)))[0]
+
+
+def sum_rows(term: Callable[[Rows], T], rows: Rows) -> T:
+    """Add up `term(block)`, which may be any pytree."""
+    if len(rows.weights) == 1:
+        return term(_first(rows))
+    term = jax.jit(term)  # so that it is traced once for its shape and its use
+    zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(term, _first(rows)))
+    return fold_rows(lambda total, block: jax.tree.map(jnp.add, total, term(block)), zeros, rows)
+
+
+def repeated_sum(prepare: Callable[[Rows], Any], rows: Rows) -> Callable[[Callable[[Any, Rows], T]], T]:
+    """Return a summer of `term(prepare(block), block)` for a loop. A lone block is prepared only once."""
+    if len(rows.weights) > 1:
+        return lambda term: sum_rows(lambda block: term(prepare(block), block), rows)
+    prepared = prepare(_first(rows))
+    return lambda term: term(prepared, _first(rows))
+
+
+def map_rows(function: Callable[[Rows], T], rows: Rows) -> T:
+    """Apply `function` to every block and stack the results."""
+    if len(rows.weights) == 1:
+        return jax.tree.map(lambda leaf: leaf[None], function(_first(rows)))
+    return lax.map(function, rows)
+
+
+def unblock(blocked: Any, n: int | None = None) -> Any:
+    """Turn `(blocks, ..., rows)` into `(..., n)`."""
+    xp, blocked = namespace(blocked)
+    return xp.moveaxis(blocked, 0, -2).reshape(*blocked.shape[1:-1], len(blocked) * blocked.shape[-1])[..., :n]
+
+
+def take(blocked: Any, positions: Array) -> Any:
+    """Gather rows by position into one block, which has no block axis."""
+
+    def gather(leaf: Array) -> Array:
+        block, row = jnp.divmod(positions, leaf.shape[-1])
+        return jnp.moveaxis(jnp.moveaxis(leaf, -1, 1)[block, row], 0, -1)
+
+    return jax.tree.map(gather, blocked)
+
+
+def weigh(weights: Array, values: Array) -> Array:
+    """Multiply by weights so that a row of zero weight gives zero even where its value overflows."""
+    return weights * jnp.where((weights == 0) & ~jnp.isfinite(values), 0, values)
+
+
+def mean(rows: Rows, values: Array) -> Array:
+    """Return the weighted mean of `(blocks, ..., rows)` values."""
+    weights = rows.weights.reshape(len(values), *[1] * (values.ndim - 2), -1)
+    return weigh(weights, values).sum((0, -1)) / rows.weights.sum()

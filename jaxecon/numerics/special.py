@@ -1,0 +1,97 @@
+"""Special functions whose first and second derivatives stay accurate far into the tails."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
+_FAR_TAIL = 6.0
+_FRACTION_TERMS = 20
+
+
+@jax.custom_jvp
+def sigmoid(x: Array) -> Array:
+    """Return `1 / (1 + exp(-x))`."""
+    small = jnp.exp(-jnp.abs(x))
+    return jnp.where(x >= 0, 1, small) * (1 / (1 + small))
+
+
+sigmoid.defjvps(lambda dx, out, x: dx * (out * sigmoid(-x)))
+
+
+@jax.custom_jvp
+def softplus(x: Array) -> Array:
+    """Return `log(1 + exp(x))`."""
+    return jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
+
+
+softplus.defjvps(lambda dx, out, x: dx * sigmoid(x))
+
+
+def normal_pdf(x: Array) -> Array:
+    """Return the standard normal density."""
+    return jnp.exp(-0.5 * x * x - LOG_ROOT_2PI)
+
+
+def _normal_tail(x: Array) -> Array:
+    return 0.5 * lax.erfc(jnp.abs(x) * math.sqrt(0.5))
+
+
+@jax.custom_jvp
+def normal_cdf(x: Array) -> Array:
+    """Return the standard normal distribution function."""
+    return jnp.where(x < 0, _normal_tail(x), 1 - _normal_tail(x))
+
+
+normal_cdf.defjvps(lambda dx, out, x: dx * normal_pdf(x))
+
+
+@jax.custom_jvp
+def mills(x: Array) -> tuple[Array, Array]:
+    """Return the inverse Mills ratio `pdf(x) / cdf(x)`, and that plus `x` without cancellation."""
+    depth = jnp.maximum(-x, _FAR_TAIL)
+    shrink = 1 / (depth * depth)
+    # Laplace's continued fraction, as a ratio of two polynomials so that it takes one division.
+    top = bottom = jnp.ones_like(x)
+    for term in range(_FRACTION_TERMS, 1, -1):
+        top, bottom = top + term * shrink * bottom, top
+    excess = bottom / (top * depth)
+    direct = normal_pdf(x) / normal_cdf(x)
+    far = x < -_FAR_TAIL
+    return jnp.where(far, excess - x, direct), jnp.where(far, excess, direct + x)
+
+
+@mills.defjvp
+def _mills_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], ...]:
+    hazard, excess = mills(primals[0])
+    return (hazard, excess), (-hazard * excess * tangents[0], (1 - hazard * excess) * tangents[0])
+
+
+@jax.custom_jvp
+def log_normal_cdf(x: Array) -> Array:
+    """Return the log of the standard normal distribution function."""
+    far = x < -_FAR_TAIL
+    logged = jnp.log(jnp.where(far, mills(x)[0], _normal_tail(x)))
+    lower = jnp.where(far, -0.5 * x * x - LOG_ROOT_2PI - logged, logged)
+    return jnp.where(x < 0, lower, jnp.log1p(-_normal_tail(x)))
+
+
+log_normal_cdf.defjvps(lambda dx, out, x: dx * mills(x)[0])
+
+
+def log1mexp(x: Array) -> Array:
+    """Return `log(1 - exp(-x))` for positive `x`."""
+    near = x < math.log(2)
+    close, far = jnp.where(near, x, 0.5), jnp.where(near, 1, x)
+    return jnp.where(near, jnp.log(-jnp.expm1(-close)), jnp.log1p(-jnp.exp(-far)))
+
+
+def log_gumbel_cdf(x: Array) -> Array:
+    """Return `log(1 - exp(-exp(x)))`."""
+    low = x < -3
+    rate = jnp.exp(jnp.minimum(x, 7))  # beyond which the result has underflowed
+    # The series of log((1 - exp(-r)) / r) keeps the curvature that the direct form cancels away.
+    series = rate * (-1 / 2 + rate * (1 / 24 + rate**2 * (-1 / 2880 + rate**2 * (1 / 181440 - rate**2 / 9676800))))
+    return jnp.where(low, x + series, log1mexp(jnp.where(low, 1, rate)))

@@ -1,0 +1,1 @@
+"""What estimators and tests return."""

@@ -1,0 +1,65 @@
+"""How results show themselves, and the one place where they reach the report layer."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxecon.numerics.control import is_traced
+
+T = TypeVar("T")
+
+
+def report() -> Any:
+    """Return the report package, which sits above the results and so is imported late."""
+    from jaxecon import report
+
+    return report
+
+
+def derived(compute: Callable[..., Any]) -> Callable[..., Any]:
+    """Return as a JAX array what `compute` may have worked out on the host."""
+
+    @functools.wraps(compute)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with np.errstate(all="ignore"):
+            value = compute(*args, **kwargs)
+        return value if is_traced(value) else jax.device_put(np.asarray(value))
+
+    return wrapper
+
+
+class Displayed:
+    """A result that prints as its summary, in a terminal and in a notebook."""
+
+    def summary(self, level: float = 0.95) -> Any:
+        """Return the result as a table: a string that a notebook shows as HTML."""
+        return report().summarize(self, level)
+
+    def __repr__(self) -> str:
+        return f"<traced {type(self).__name__}>" if is_traced(self) else str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
+def static(**kwargs: Any) -> Any:
+    """Declare a dataclass field that is part of a pytree's structure and not one of its leaves."""
+    return dataclasses.field(metadata={"static": True}, **kwargs)
+
+
+def transient() -> Any:
+    """Declare a field that holds data, and so is left behind when its result crosses a JAX transformation."""
+    return dataclasses.field(default=None, metadata={"transient": True})
+
+
+def pytree(cls: type[T]) -> type[T]:
+    """Register a dataclass whose fields may be `static` or `transient`."""
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    leaves = [field.name for field in fields if not field.metadata]
+    statics = [field.name for field in fields if field.metadata.get("static")]
+    dropped = [field.name for field in fields if field.metadata.get("transient")]
+    return jax.tree_util.register_dataclass(cls, leaves, statics, dropped)

@@ -1,0 +1,258 @@
+"""The result of an estimator."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxecon.errors import InputError, Status, UndefinedError
+from jaxecon.numerics.control import namespace
+from jaxecon.results.display import derived, pytree, report, static, transient
+from jaxecon.results.estimates import Estimates, Inference
+from jaxecon.results.test import Test
+
+
+@dataclasses.dataclass(frozen=True)
+class Info:
+    """What a fit is, apart from its numbers."""
+
+    title: str
+    outcome: str
+    names: tuple[str, ...]
+    family: str  # "least squares", "likelihood", "objective" or "quantile"
+    predictor: Any = None  # maps new data and coefficients to predictions
+    vcov_name: str = ""
+    weighting: str = ""
+    structure: Any = None  # of a user's parameters
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Fit(Inference):
+    """An estimated model. It is a pytree: after `vmap`, every field and property has the batch axes in front.
+
+    What needs the data, such as `resid` and `with_vcov`, works on a concrete fit and inside a transformed
+    function. A fit that has crossed a transformation's boundary carries its estimates only.
+    """
+
+    coef: Any
+    vcov: Any
+    df: Any
+    nobs: Any
+    n_dropped: Any
+    df_resid: Any
+    objective: Any
+    status: Any
+    n_iter: Any
+    facts: dict[str, Any]
+    info: Info = static()
+    _source: Any = transient()
+
+    @property
+    def names(self) -> tuple[str, ...]:  # type: ignore[override]
+        """The coefficients' names."""
+        return self.info.names
+
+    @property
+    @derived
+    def se(self) -> Any:
+        """Standard errors."""
+        xp, vcov = namespace(self.vcov)
+        variance = xp.diagonal(vcov, axis1=-2, axis2=-1)
+        # A coefficient fixed by a constraint must not put an infinite slope into the others' derivatives.
+        return xp.where(variance <= 0, 0, xp.sqrt(xp.where(variance <= 0, 1, variance)))
+
+    @property
+    @derived
+    def stat(self) -> Any:
+        """The t or z statistics; NaN for a coefficient that is fixed, or zero to rounding in a perfect fit."""
+        xp, coef, se, noise = namespace(self.coef, self.se, self.facts.get("noise", -1.0))
+        empty = (xp.abs(coef) <= noise) & (noise > 0) | (se == 0) & (noise <= 0)
+        return xp.where(empty, xp.nan, coef / xp.where(empty, 1, se))
+
+    @property
+    @derived
+    def converged(self) -> Any:
+        """Whether `status` is `OK`."""
+        return namespace(self.status)[1] == int(Status.OK)
+
+    @property
+    def params(self) -> Any:
+        """The coefficients in the shape and structure of the `start` given to `nls`, `mle` or `mestimate`."""
+        if self.info.structure is None:
+            return self.coef
+        return self.info.structure.unflatten(jnp.asarray(self.coef))
+
+    def _fact(self, name: str, wanted: str | None = None) -> Any:
+        if name not in self.facts:
+            raise UndefinedError(f"{wanted or name} is not defined for this model ({self.info.title}).")
+        return self.facts[name]
+
+    def _on_host(self, wanted: str, *names: str) -> tuple[Any, ...]:
+        return namespace(self.nobs, *(self._fact(name, wanted) for name in names))
+
+    @property
+    def loglik(self) -> Any:
+        """The maximized log-likelihood."""
+        return self._fact("loglik")
+
+    @property
+    def loglik_null(self) -> Any:
+        """The log-likelihood with all slopes zero."""
+        return self._fact("loglik_null")
+
+    @property
+    @derived
+    def aic(self) -> Any:
+        """`-2 loglik + 2 k`."""
+        _, _, loglik, k = self._on_host("aic", "loglik", "n_params")
+        return 2 * (k - loglik)
+
+    @property
+    @derived
+    def bic(self) -> Any:
+        """`-2 loglik + k log n`."""
+        xp, n, loglik, k = self._on_host("bic", "loglik", "n_params")
+        return k * xp.log(n) - 2 * loglik
+
+    @property
+    @derived
+    def hqic(self) -> Any:
+        """`-2 loglik + 2 k log log n`."""
+        xp, n, loglik, k = self._on_host("hqic", "loglik", "n_params")
+        return 2 * (k * xp.log(xp.log(n)) - loglik)
+
+    @property
+    @derived
+    def r2_mcfadden(self) -> Any:
+        """`1 - loglik / loglik_null`, in a likelihood model."""
+        _, _, loglik, null, _ = self._on_host("r2_mcfadden", "loglik", "loglik_null", "n_slopes")
+        if self.info.family != "likelihood":
+            raise UndefinedError(f"r2_mcfadden is not defined for this model ({self.info.title}).")
+        return 1 - loglik / null
+
+    @property
+    @derived
+    def r2_cox_snell(self) -> Any:
+        """`1 - exp(2 (loglik_null - loglik) / n)`, with `n` the total weight."""
+        xp, _, loglik, null, weight = self._on_host("r2_cox_snell", "loglik", "loglik_null", "total_weight")
+        return -xp.expm1(2 * (null - loglik) / weight)
+
+    @property
+    @derived
+    def r2(self) -> Any:
+        """`1 - RSS / TSS`; uncentered without an intercept."""
+        xp, _, rss, tss = self._on_host("r2", "rss", "tss")
+        return xp.where(tss > 0, 1 - rss / xp.where(tss > 0, tss, 1), xp.nan)
+
+    @property
+    @derived
+    def r2_adj(self) -> Any:
+        """R² adjusted for the degrees of freedom."""
+        xp, r2, df_total, df_resid = namespace(self.r2, self._fact("df_total", "r2_adj"), self.df_resid)
+        return xp.where(df_resid > 0, 1 - (1 - r2) * df_total / df_resid, xp.nan)
+
+    @property
+    @derived
+    def sigma(self) -> Any:
+        """The residual standard error."""
+        xp, rss, df_resid = namespace(self._fact("rss", "sigma"), self.df_resid)
+        return xp.where(df_resid > 0, xp.sqrt(rss / df_resid), xp.nan)
+
+    @property
+    def r2_pseudo(self) -> Any:
+        """Koenker and Machado's `1 - objective / objective without regressors`, in quantile regression."""
+        return self._fact("r2_pseudo")
+
+    @property
+    def n_outside(self) -> Any:
+        """The number of fitted values outside [0, 1], in a linear probability model."""
+        return self._fact("n_outside")
+
+    @property
+    def tau(self) -> Any:
+        """The quantile that was fitted."""
+        return self._fact("tau")
+
+    @property
+    def overall(self) -> Test:
+        """The test that all slopes are zero."""
+        stat, df = self._fact("overall"), self.facts["n_slopes"]
+        if self.info.family == "least squares":
+            return Test(stat, (df, self.facts["overall_df"]), "F test that all slopes are zero", symbol="F")
+        kind = "LR" if self.info.vcov_name.startswith("classical") else "Wald"
+        return Test(stat, df, f"{kind} test that all slopes are zero", symbol=f"{kind} chi2")
+
+    def source(self, wanted: str) -> Any:
+        """Return the fit's hold on its data, or say why it has none."""
+        if self._source is None:
+            raise InputError(
+                f"{wanted} needs the data, and a fit carries only its estimates across a JAX transformation. "
+                "Use it inside the transformed function, or on a fit of concrete data."
+            )
+        return self._source
+
+    @property
+    def fitted(self) -> Any:
+        """The predicted response for each row used."""
+        return self.source("fitted").predict(self, "response")
+
+    @property
+    def resid(self) -> Any:
+        """The outcome less the predicted response, for each row used."""
+        return self.source("resid").resid(self)
+
+    @property
+    def used(self) -> Any:
+        """For each row given, whether it is among those of `fitted` and `resid`."""
+        return self.source("used").sample.used()
+
+    def predict(self, new: Any = None, kind: str = "response", **options: Any) -> Any:
+        """Predict for each row of `new`, or for the rows used. A row with a missing value gives NaN.
+
+        `kind` is `"response"`, `"index"` or one that the model adds. A fit with an offset takes `offset=`.
+        """
+        if new is None:
+            return self.source("predict() without new data").predict(self, kind, **options)
+        return self._predictor("predict").predict(self, new, kind, **options)
+
+    def predictions(self, new: Any = None, kind: str = "response", **options: Any) -> Estimates:
+        """Predict with standard errors and intervals.
+
+        `at={"age": [30, 40]}` replaces `new` by a grid with all else at its mean. In least squares,
+        `interval="prediction"` covers a new outcome and not only its mean.
+        """
+        return self._predictor("predictions").predictions(self, new, kind, **options)
+
+    def _predictor(self, wanted: str) -> Any:
+        if self.info.predictor is None:
+            raise InputError(f"{wanted} is not defined for this model ({self.info.title}): it has no mean function.")
+        return self.info.predictor
+
+    def with_vcov(self, vcov: Any) -> "Fit":
+        """Return the same estimates with another covariance, without refitting."""
+        return self.source("with_vcov").with_vcov(self, vcov)
+
+    def confint(self, level: float = 0.95, method: str = "wald") -> Any:
+        """Return lower and upper confidence limits, shape `(k, 2)`. Quantile fits also take `method="rank"`."""
+        if method == "wald":
+            return super().confint(level)
+        if method != "rank" or self.info.family != "quantile":
+            raise InputError(f"method={method!r} is not available: it is 'wald', or 'rank' for a quantile fit.")
+        return self.source("A rank interval").rank_interval(self, level)
+
+    def anova(self) -> Any:
+        """Return the sequential analysis of variance, a row for each term, as a pandas frame."""
+        self._fact("tss", "anova")
+        return report().anova(self)
+
+    @property
+    def __maketables_depvar__(self) -> str:
+        return self.info.outcome
+
+    def __maketables_stat__(self, key: str) -> Any:
+        return report().publication_statistic(self, key)
+
+    @property
+    def __maketables_vcov_info__(self) -> dict[str, str]:
+        return {"vcov_type": self.info.vcov_name}

@@ -1,0 +1,153 @@
+"""Run an experiment many times, over a grid."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import math
+import numbers
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+
+from jaxecon.errors import InputError, listing, whole_number
+from jaxecon.numerics.precision import real
+from jaxecon.numerics.staging import Staged, stage
+from jaxecon.simulation.batching import allocate, replicate, store
+from jaxecon.simulation.study import Study
+
+MAX_REPS = 2**32 - 2**20  # a replication's number is folded into its key as 32 bits
+
+
+def simulate(
+    experiment: Callable[..., Any],
+    reps: int,
+    *,
+    grid: Mapping[str, Iterable[Any]] | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+) -> Study:
+    """Call `experiment(key, **point)` `reps` times at each point of the grid.
+
+    The experiment is a pure JAX function that returns any pytree: a `Fit`, a `Test`, an array or a dict of them.
+    Replication `i` gets `fold_in(key(seed), i)` at every point, so results do not depend on how work is split.
+    A grid variable with a real value is traced, and so compiles once; integers and all else are static, and
+    can set shapes.
+
+    >>> def experiment(key, n):
+    ...     x, noise = je.random.normal(key, (2, n))
+    ...     return je.ols(x, 1 + 2 * x + noise)
+    >>> je.simulate(experiment, 1000, grid={"n": [20, 80]}).at(n=80).draws.coef.shape
+    (1000, 2)
+    """
+    reps, seed = whole_number("reps", reps, 1), whole_number("seed", seed, 0)
+    if reps > MAX_REPS or seed >= 2**63:
+        raise InputError(f"reps must be at most {MAX_REPS:,}, and seed below 2**63.")
+    size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
+    points, traced = _points(grid)
+    seed_key = jax.random.key(seed)
+    staged = _stage_points(experiment, seed_key, points, traced)
+    _check_room([function for function, _ in staged], reps)
+
+    draws, finished = [], []
+    with _progress_bar(reps * len(points), progress) as show:
+        for point, (function, structure) in zip(points, staged, strict=True):
+            results = allocate(function, reps)
+
+            def deliver(span: range, values: list[np.ndarray], results: list[np.ndarray] = results) -> None:
+                store(results, span, values)
+                finished.append(len(span))
+
+            running = replicate(function, seed_key, _reals(point, traced), [range(reps)], size, deliver)
+            with contextlib.closing(running):
+                for _ in running:
+                    show(sum(finished))
+            draws.append(structure.unflatten(results))
+    return Study(tuple(points), tuple(draws), reps, seed)
+
+
+def _points(grid: Any) -> tuple[list[dict[str, Any]], frozenset[str]]:
+    """Return every combination of the grid's values, and the names of the real-valued variables."""
+    if grid is not None and not isinstance(grid, Mapping):
+        raise InputError("grid must be a dict from argument names to lists of values.")
+    axes = {}
+    for name, values in (grid or {}).items():
+        if isinstance(values, (str, Mapping)) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
+            raise InputError(f"grid[{name!r}] must be a list of values.")
+        axes[name] = [v.item() if getattr(v, "ndim", 1) == 0 else v for v in values]
+        if not axes[name]:
+            raise InputError(f"grid[{name!r}] is empty.")
+
+    def is_real(values: list[Any]) -> bool:
+        numeric = all(isinstance(v, numbers.Real) and not isinstance(v, bool) for v in values)
+        return numeric and any(isinstance(v, float) for v in values)
+
+    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    return points, frozenset(name for name, values in axes.items() if is_real(values))
+
+
+def _reals(point: dict[str, Any], traced: frozenset[str]) -> dict[str, Any]:
+    return {name: np.asarray(point[name], real()) for name in traced}
+
+
+def _stage_points(
+    experiment: Callable[..., Any], key: Any, points: list[dict[str, Any]], traced: frozenset[str]
+) -> list[tuple[Staged, Any]]:
+    """Trace once for each combination of static values. Tracing on every call is what notices a changed global."""
+    try:
+        inspect.signature(experiment).bind(key, **points[0])
+    except TypeError as error:
+        raise InputError(f"The experiment must take a key and then the grid's variables: {error}.") from error
+    known: dict[tuple[int, ...], tuple[Staged, Any]] = {}
+    staged = []
+    for point in points:
+        fixed = {name: value for name, value in point.items() if name not in traced}
+        identity = tuple(map(id, fixed.values()))
+        if identity not in known:
+            known[identity] = _stage(functools.partial(experiment, **fixed), key, _reals(point, traced))
+        staged.append(known[identity])
+    return staged
+
+
+def _stage(experiment: Callable[..., Any], key: Any, reals: dict[str, Any]) -> tuple[Staged, Any]:
+    legacy_state = np.random.get_state()[1:3]  # type: ignore[index]
+    try:
+        function, shapes = stage(lambda key, reals: experiment(key, **reals), key, reals)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        also = f", and so are the real-valued grid variables ({listing(reals)})" if reals else ""
+        raise InputError(
+            f"The experiment needs the value of a traced array. Its random draws are traced{also}: "
+            "use jax.numpy and jnp.where on them, not NumPy or `if`."
+        ) from error
+    if not jax.tree.leaves(shapes):
+        raise InputError("The experiment returns no arrays.")
+    if not all(map(np.array_equal, legacy_state, np.random.get_state()[1:3])):  # type: ignore[index]
+        raise InputError("The experiment draws from numpy.random, which would give every replication the same draw. Use its key.")
+    return function, jax.tree.structure(shapes)
+
+
+def _check_room(functions: list[Staged], reps: int) -> None:
+    outputs = [out.aval for function in functions for out in function.program.jaxpr.outvars]
+    needed = reps * sum(math.prod(out.shape) * out.dtype.itemsize for out in outputs)
+    if needed > (memory := psutil.virtual_memory().total):
+        raise InputError(
+            f"The results would take {needed / 2**30:,.0f} GiB, and this machine has {memory / 2**30:,.0f}. "
+            "Return less from the experiment, or lower reps."
+        )
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int, wanted: bool | None) -> Any:
+    """Yield a function that shows the count so far: by default only on a long run that someone is watching."""
+    if wanted is False or (wanted is None and not (sys.stderr.isatty() or "ipykernel" in sys.modules)):
+        yield lambda count: None
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(total=total, unit=" reps", unit_scale=True, delay=0 if wanted else 2) as bar:
+        yield lambda count: bar.update(count - bar.n)
