@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxecon.numerics.control import kernel
+from jaxecon.numerics.logarithm import log
 from jaxecon.numerics.precision import real
 
 _RADIUS_BITS = 36
-_ANGLE_BITS = 25
+_ANGLE_BITS = 26
 
 
 def normal(key: Array, shape: int | Sequence[int] = ()) -> Array:
@@ -32,14 +33,12 @@ def normal(key: Array, shape: int | Sequence[int] = ()) -> Array:
 def _box_muller(key: Array, shape: tuple[int, ...]) -> Array:
     size = math.prod(shape)
     words = jax.random.bits(key, (-(-size // 2),), jnp.uint64)
-    radius = jnp.sqrt(-2 * jnp.log(_uniform(words >> (64 - _RADIUS_BITS), _RADIUS_BITS)))
-    # The angle is drawn within one octant, where short series are exact. Three bits reflect it to the others.
-    angle = math.pi / 4 * _uniform(words >> 3, _ANGLE_BITS)
-    sine, cosine = angle * _series(angle * angle, 1), _series(angle * angle, 0)
-    swap = words & 1 == 0
-    first = jnp.where(swap, sine, cosine) * jnp.where(words & 2 == 0, radius, -radius)
-    second = jnp.where(swap, cosine, sine) * jnp.where(words & 4 == 0, radius, -radius)
-    return jnp.concatenate([first, second])[:size].reshape(shape)
+    radius = jnp.sqrt(-2 * log(_uniform(words >> (64 - _RADIUS_BITS), _RADIUS_BITS)))
+    # The angle is drawn within one quadrant, where a short series serves. Two bits give the signs.
+    share = _uniform(words >> 2, _ANGLE_BITS)
+    second = jnp.arange(2, dtype=jnp.uint64)[:, None]
+    draws = _sine(math.pi / 2 * jnp.where(second == 0, share, 1 - share))
+    return (draws * jnp.where(words >> second & 1 == 0, radius, -radius)).ravel()[:size].reshape(shape)
 
 
 def _uniform(words: Array, bits: int) -> Array:
@@ -48,9 +47,9 @@ def _uniform(words: Array, bits: int) -> Array:
     return jax.lax.bitcast_convert_type(mantissa | 0x3FF << 52, jnp.float64) - 1
 
 
-def _series(square: Array, parity: int) -> Array:
-    """Return the Taylor series of `cos(x)` for parity 0, or of `sin(x) / x` for parity 1."""
-    total = jnp.zeros_like(square)
+def _sine(angle: Array) -> Array:
+    """Return the sine to 1e-11, for an angle up to a right angle."""
+    total = jnp.zeros_like(angle)
     for term in range(7, -1, -1):
-        total = total * square + (-1) ** term / math.factorial(2 * term + parity)
-    return total
+        total = total * (angle * angle) + (-1) ** term / math.factorial(2 * term + 1)
+    return total * angle

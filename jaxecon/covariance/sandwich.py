@@ -14,6 +14,9 @@ class Scorer(Protocol):
     def scores(self, block: Rows) -> Array:
         """Return the gradients, `(p, rows)`."""
 
+    def outer_product(self, block: Rows, multiplier: Array) -> Array:
+        """Return the sum of the scores' outer products, each times its row's multiplier."""
+
     def information(self, block: Rows) -> tuple[Array, Array]:
         """Return two `(r, p, rows)` arrays: a row's working information is the sum of their `r` outer products."""
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxecon.engine.least_squares import gaussian_facts, least_squares, total_squares
+from jaxecon.engine.least_squares import Spread, gaussian_facts, least_squares
 from jaxecon.engine.optimum import Optimum
 from jaxecon.errors import InputError
 from jaxecon.numerics.control import is_traced, kernel
@@ -54,7 +54,7 @@ def _substitute(rows: Rows, free: Array, shift: Array) -> Rows:
 
 @kernel("intercept", "nested")
 def _restore(rows: Rows, reduced: Optimum, free: Array, shift: Array, intercept: bool, nested: bool) -> Optimum:
-    facts = gaussian_facts(rows, reduced.facts["rss"], total_squares(rows, intercept), reduced.rank, intercept)
+    facts = gaussian_facts(rows, reduced.facts["rss"], Spread.of(rows).tss(intercept), reduced.rank, intercept)
     # That all slopes are zero can be tested only if the constraints allow it.
     assert reduced.slopes is not None
     return dataclasses.replace(

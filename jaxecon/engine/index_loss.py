@@ -6,13 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.scipy.linalg import block_diag
 
 from jaxecon.engine.indices import Indices, row_derivatives, row_slopes
 from jaxecon.engine.model import Model
 from jaxecon.numerics.basis import Basis, centered, find_center, orthogonalize, shear, triangular_factor
-from jaxecon.numerics.control import shadow
+from jaxecon.numerics.control import rarely, shadow
 from jaxecon.numerics.linalg import inverse
 from jaxecon.numerics.precision import real
 from jaxecon.numerics.rows import Rows, repeated_sum, weigh
@@ -21,6 +21,10 @@ from jaxecon.solvers.minimize import Objective
 from jaxecon.solvers.newton import Local
 
 LIMIT = 800.0  # a gap this large is as good as infinite: exp(-800) is zero
+
+
+def _rotate(operands: tuple[Array, Array]) -> Array:
+    return operands[0].T @ operands[1]
 
 
 @jax.tree_util.register_dataclass
@@ -99,8 +103,13 @@ class IndexLoss:
         """Return the map from working coefficients to what `gaps` takes."""
         if self.basis is None:
             return self._indices(block)
-        rotated = [self.basis.rotation.T @ design for design in self.gap_design(block)]
-        return Indices((rotated[0] if len(rotated) == 1 else jnp.stack(rotated),), (len(rotated),))
+        designs = self.gap_design(block)
+        designs = designs[0] if len(designs) == 1 else designs
+        rotated = _rotate((self.basis.rotation, designs))
+        # Most lanes of a batch have the identity, and copying their design is cheaper than multiplying it.
+        frozen = lax.stop_gradient((self.basis.rotation, designs))
+        rotated = shadow(rarely(self.basis.rotates, _rotate, frozen, frozen[1]), rotated)
+        return Indices((rotated,), (1 if rotated.ndim == 2 else len(rotated),))
 
     def gaps(self, indices: Array, block: Rows) -> Array:
         """Return the gaps, offset and limits included."""
@@ -115,10 +124,17 @@ class IndexLoss:
 
     def objective(self, rows: Rows) -> Objective:
         """Return the weighted sum of losses, with its derivatives by the chain rule through the indices."""
-        total, unit = repeated_sum(self.view, rows), rows.weights.sum()
+        total, unit = repeated_sum(self.view, rows, Indices.for_reuse), rows.weights.sum()
 
         def value(theta: Array) -> Array:
             return total(lambda view, block: weigh(block.weights, self.row_loss(block)(view.at(theta))).sum())
+
+        def first_order(theta: Array) -> tuple[Array, Array]:
+            def term(view: Indices, block: Rows) -> tuple[Array, Array]:
+                slopes, values = row_slopes(self.row_loss(block), view.at(theta))
+                return weigh(block.weights, values).sum(), view.gradient(weigh(block.weights, slopes))
+
+            return total(term)
 
         def local(theta: Array, observed: bool) -> Local:
             def term(view: Indices, block: Rows) -> tuple[Array, Array, Array]:
@@ -129,7 +145,7 @@ class IndexLoss:
 
             return Local(*total(term), unit)
 
-        return Objective(value, lambda theta: local(theta, True), lambda theta: local(theta, False))
+        return Objective(value, first_order, lambda theta: local(theta, True), lambda theta: local(theta, False))
 
 
 @jax.tree_util.register_dataclass
@@ -140,9 +156,17 @@ class IndexScorer:
     loss: IndexLoss
     theta: Array
 
-    def scores(self, block: Rows) -> Array:
+    def _slopes(self, block: Rows) -> tuple[Indices, Array]:
         view = self.loss.view(block)
-        return view.scores(weigh(block.weights, row_slopes(self.loss.row_loss(block), view.at(self.theta))[0]))
+        return view, weigh(block.weights, row_slopes(self.loss.row_loss(block), view.at(self.theta))[0])
+
+    def scores(self, block: Rows) -> Array:
+        view, slopes = self._slopes(block)
+        return view.scores(slopes)
+
+    def outer_product(self, block: Rows, multiplier: Array) -> Array:
+        view, slopes = self._slopes(block)
+        return view.hessian(slopes * slopes[:, None] * multiplier)
 
     def information(self, block: Rows) -> tuple[Array, Array]:
         """Use the expected curvature where the model knows it, as R's working weights do, else the observed."""

@@ -10,13 +10,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+from jaxecon.numerics.linalg import against, column_pairs, from_triangle, gram
 
 
 class Part(NamedTuple):
     design: Array
     indices: slice
     coefficients: slice
+    pairs: Array | None
 
     def spread(self, values: Array) -> Array:
         """Take `(..., width, rows)` derivatives in the indices to each row's derivatives in the coefficients."""
@@ -26,8 +30,18 @@ class Part(NamedTuple):
     def collect(self, values: Array) -> Array:
         """Return `spread(values)` summed over rows, as one matrix product."""
         if self.design.ndim == 3:
-            return sum((values[..., j, :] @ design.T for j, design in enumerate(self.design)), jnp.zeros((), values.dtype))
-        return (values.reshape(-1, values.shape[-1]) @ self.design.T).reshape(*values.shape[:-2], -1)
+            return sum((against(design, values[..., j, :]) for j, design in enumerate(self.design)), jnp.zeros((), values.dtype))
+        return against(self.design, values).reshape(*values.shape[:-2], -1)
+
+    def hessian(self, curvatures: Array) -> Array:
+        """Return the Hessian in the part's own coefficients."""
+        if self.design.ndim == 3:
+            return self.collect(self.spread(curvatures).swapaxes(0, 1))
+        width = len(curvatures)
+        if width == 1:
+            return gram(self.design, curvatures[0, 0], self.pairs)
+        blocks = from_triangle(gram(self.design, curvatures[np.triu_indices(width)], self.pairs).T, width)
+        return blocks.transpose(2, 0, 3, 1).reshape(width * len(self.design), -1)
 
 
 class Indices(NamedTuple):
@@ -35,12 +49,17 @@ class Indices(NamedTuple):
 
     designs: tuple[Array, ...]
     widths: tuple[int, ...]
+    pairs: tuple[Array | None, ...] = ()
+
+    def for_reuse(self) -> "Indices":
+        """Do now the work that every Hessian would repeat."""
+        return self._replace(pairs=tuple(map(column_pairs, self.designs)))
 
     def parts(self) -> Iterator[Part]:
         index = coefficient = 0
-        for design, width in zip(self.designs, self.widths, strict=True):
+        for design, width, pairs in itertools.zip_longest(self.designs, self.widths, self.pairs):
             size = design.shape[-2] * (1 if design.ndim == 3 else width)
-            yield Part(design, slice(index, index + width), slice(coefficient, coefficient + size))
+            yield Part(design, slice(index, index + width), slice(coefficient, coefficient + size), pairs)
             index, coefficient = index + width, coefficient + size
 
     def size(self) -> int:
@@ -51,7 +70,8 @@ class Indices(NamedTuple):
         found = []
         for part, width in zip(self.parts(), self.widths, strict=True):
             own = theta[part.coefficients]
-            found.append((own if part.design.ndim == 3 else own.reshape(width, len(part.design))) @ part.design)
+            own = own if part.design.ndim == 3 or width == 1 else own.reshape(width, len(part.design))
+            found.append(jnp.atleast_2d(own @ part.design))
         return jnp.concatenate(found)
 
     def _estimated(self) -> list[Part]:
@@ -67,8 +87,8 @@ class Indices(NamedTuple):
     def hessian(self, curvatures: Array) -> Array:
         """Return the Hessian from `(m, m, rows)` second derivatives in the indices."""
         parts = self._estimated()
-        blocks = {}
-        for (i, first), (j, second) in itertools.combinations_with_replacement(enumerate(parts), 2):
+        blocks = {(i, i): part.hessian(curvatures[part.indices, part.indices]) for i, part in enumerate(parts)}
+        for (i, first), (j, second) in itertools.combinations(enumerate(parts), 2):
             blocks[j, i] = first.collect(second.spread(curvatures[first.indices, second.indices]).swapaxes(0, 1))
         order = range(len(parts))
         return jnp.block([[blocks[i, j] if i >= j else blocks[j, i].T for j in order] for i in order])

@@ -16,6 +16,7 @@ from jaxecon.numerics.basis import Basis
 from jaxecon.numerics.compensated import exact_dot, exact_sum
 from jaxecon.numerics.control import is_traced, kernel, rarely, ratio, shadow, tie
 from jaxecon.numerics.linalg import complete, gram, inflation, inverse
+from jaxecon.numerics.logarithm import log
 from jaxecon.numerics.precision import epsilon, tolerance
 from jaxecon.numerics.rows import Rows, map_rows, repeated_sum, sum_rows
 from jaxecon.numerics.special import LOG_ROOT_2PI
@@ -34,12 +35,38 @@ class Linear(Model):
         return indices[0]
 
 
+class Spread(NamedTuple):
+    """The response regressed on the first column alone."""
+
+    level: Array
+    around: Array  # the residual squares
+    total: Array  # the response's own squares
+    size: Array  # those of the outcome, which sets the scale of rounding
+
+    @staticmethod
+    def of(rows: Rows) -> "Spread":
+        def squares(values: Array) -> Array:
+            return jnp.vdot(rows.weights * values, values)
+
+        first, y = rows.X[0][:, 0], _response(rows)
+        length = squares(first)
+        level = ratio(jnp.vdot(rows.weights * first, y), length)
+        around = squares(y - level * first)
+        total = around + level**2 * length
+        return Spread(level, around, total, total if rows.offset is None else squares(rows.y))
+
+    def tss(self, intercept: bool) -> Array:
+        """Return the residual squares with all slopes zero; exactly zero if the outcome varies only by rounding."""
+        return jnp.where(self.around > (32 * epsilon()) ** 2 * self.size, self.around, 0) if intercept else self.total
+
+
 class Solution(NamedTuple):
     loss: IndexLoss
     theta: Array
     coef: Array
     hessian: Array
     rss: Array
+    spread: Spread
 
 
 def solve(rows: Rows) -> tuple[Solution, Array]:
@@ -56,20 +83,12 @@ def _response(block: Rows) -> Array:
     return block.y if block.offset is None else block.y - block.offset
 
 
-def _about_first_column(rows: Rows) -> tuple[Array, Array, Array]:
-    """Regress the response on the first column; return the coefficient, and the residual and total squares."""
-    first, y = rows.X[0][:, 0], _response(rows)
-    length = (rows.weights * first * first).sum()
-    level = ratio((rows.weights * first * y).sum(), length)
-    around = (rows.weights * jnp.square(y - level * first)).sum()
-    return level, around, around + level**2 * length
-
-
 @kernel()
 def _by_cholesky(rows: Rows) -> tuple[Solution, Array, Array]:
     loss = IndexLoss.centered_on(Linear(), rows)
     total = repeated_sum(lambda block: loss.view(block).designs[0], rows)
-    level, spread, _ = _about_first_column(rows)
+    spread = Spread.of(rows)
+    level = spread.level
 
     def residual_moments(design: Array, block: Rows, theta: Array) -> tuple[Array, Array]:
         residual = _response(block) - level * design[0] - theta @ design
@@ -87,10 +106,10 @@ def _by_cholesky(rows: Rows) -> tuple[Solution, Array, Array]:
     # Each test asks whether cancellation could cost over two digits: among the columns, in the residuals,
     # or, with a looser bound, in centering.
     center = 0 if loss.centers[0] is None else loss.centers[0]
-    accurate = (inflation(hessian, bread) < len(theta) + 1 / tolerance(1e-4)) & (rss > tolerance(1e-4) * spread)
+    accurate = (inflation(hessian, bread) < len(theta) + 1 / tolerance(1e-4)) & (rss > tolerance(1e-4) * spread.around)
     accurate &= jnp.all(jnp.diagonal(hessian) > tolerance(1e-20) * center**2 * hessian[0, 0])
-    valid = is_valid(rows) & jnp.isfinite(spread) & (rows.counts.sum() >= len(theta))
-    return Solution(loss, theta, loss.to_raw(rows) @ theta, hessian, rss), valid, valid & ~accurate
+    valid = is_valid(rows) & jnp.isfinite(spread.around) & (rows.counts.sum() >= len(theta))
+    return Solution(loss, theta, loss.to_raw(rows) @ theta, hessian, rss, spread), valid, valid & ~accurate
 
 
 @kernel()
@@ -117,7 +136,7 @@ def _by_qr(rows: Rows) -> Solution:
 
     first = (to_raw @ (bread @ moments), jnp.zeros((), moments.dtype), jnp.int32(0), jnp.asarray(True))
     coef, rss, _, _ = lax.while_loop(lambda state: state[-1], refine, tie(first, rows))
-    return Solution(loss, loss.from_raw(coef, rows), coef, complete(hessian, keep), rss)
+    return Solution(loss, loss.from_raw(coef, rows), coef, complete(hessian, keep), rss, Spread.of(rows))
 
 
 def _exact_moments(coef: Array, rows: Rows) -> tuple[Array, Array]:
@@ -144,9 +163,10 @@ def summarize(rows: Rows, solution: Solution, valid: Array, intercept: bool, tra
         loss.objective(rows), solution.theta, solution.rss / 2, solution.hessian, keep, traced
     )
     rss, rank = 2 * half_rss, keep.sum()
-    rounding = _rounding(rows, lax.stop_gradient(solution))
+    rounding = _rounding(solution)
+    spread = shadow(solution.spread, Spread.of(rows)) if traced else solution.spread
     noise = (rss <= rounding**2) * rounding * jnp.sqrt(((to_raw @ bread) * to_raw).sum(1))
-    facts = gaussian_facts(rows, rss, total_squares(rows, intercept), rank, intercept) | {"noise": lax.stop_gradient(noise)}
+    facts = gaussian_facts(rows, rss, spread.tss(intercept), rank, intercept) | {"noise": lax.stop_gradient(noise)}
     return Optimum(
         scorer=IndexScorer(loss, theta),
         theta=theta,
@@ -165,29 +185,21 @@ def summarize(rows: Rows, solution: Solution, valid: Array, intercept: bool, tra
     )
 
 
-def _rounding(rows: Rows, solution: Solution) -> Array:
+def _rounding(solution: Solution) -> Array:
     """Bound the residual norm that rounding the data to floating point could produce by itself."""
     loss = solution.loss
     lengths = jnp.diagonal(solution.hessian) if loss.basis is None else jnp.diagonal(
         loss.basis.root.T @ solution.hessian @ loss.basis.root
     )
     center = 0 if loss.centers[0] is None else loss.centers[0]
-    outcome = jnp.sqrt(lax.stop_gradient(rows.weights * jnp.square(rows.y)).sum())
+    outcome = jnp.sqrt(solution.spread.size)
     return 4 * epsilon() * (outcome + jnp.abs(solution.coef) @ jnp.sqrt(lengths + center**2 * lengths[0]))
-
-
-def total_squares(rows: Rows, intercept: bool) -> Array:
-    """Return the residual squares with all slopes zero; exactly zero if the outcome varies only by rounding."""
-    _, around, raw = _about_first_column(rows)
-    if not intercept:
-        return raw
-    return jnp.where(around > (32 * epsilon()) ** 2 * (rows.weights * jnp.square(rows.y)).sum(), around, 0)
 
 
 def gaussian_facts(rows: Rows, rss: Array, tss: Array | None, rank: Array, intercept: bool) -> dict[str, Array]:
     """Return the statistics of a least-squares fit."""
     n, live = rows.counts.sum(), rows.counts > 0
-    log_weights = (rows.counts * jnp.log(jnp.where(live, ratio(rows.weights, rows.counts), 1))).sum()
+    log_weights = (rows.counts * log(jnp.where(live, ratio(rows.weights, rows.counts), 1))).sum()
 
     def loglik(squares: Array) -> Array:
         return log_weights / 2 - n * (LOG_ROOT_2PI + (1 + jnp.log(squares / n)) / 2)

@@ -16,10 +16,11 @@ from jaxecon.numerics.control import is_traced, kernel, loop, rarely, select, ti
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import Rows, map_rows, unblock
 from jaxecon.solvers.minimize import Options, minimize
-from jaxecon.solvers.newton import Minimum, newton
+from jaxecon.solvers.newton import Local, Minimum, newton
 
 _MAX_ROUNDS = 16
 _THINNING = 16
+_WORTH_A_BORROWED_HESSIAN = 16  # coefficients; with fewer, a Hessian costs little more than a gradient
 
 
 class Search(NamedTuple):
@@ -84,12 +85,21 @@ def _quick_round(
 
 
 def _subsample_start(loss: IndexLoss, theta: Array, rows: Rows, valid: Array) -> Array:
-    """Make the early iterations on a few rows from every block."""
+    """Make the early iterations on a few rows from every block, then use their Hessian on all rows."""
     thinned = jax.tree.map(lambda leaf: unblock(leaf[..., : leaf.shape[-1] // _THINNING])[None], rows)
     objective, free = loss.objective(thinned).newton, loss.keep(rows)
     rough = newton(objective, theta, free, 1e-3, 12, convex=loss.model.convex, guarded=True, active=valid)
     settled = (rough.status == Status.OK) & ~_judge(loss, rough, thinned)[0]
-    return jnp.where(settled, rough.theta, theta)
+    if len(theta) < _WORTH_A_BORROWED_HESSIAN:
+        return jnp.where(settled, rough.theta, theta)
+    unit, shear, raw = rows.weights.sum(), loss.shear(rows), loss.uncentered().objective(rows)
+
+    def borrowed(theta: Array) -> Local:
+        value, gradient = raw.first_order(shear @ theta)
+        return Local(value, gradient @ shear, rough.hessian * (unit / thinned.weights.sum()), unit)
+
+    near = newton(borrowed, rough.theta, free, tolerance(1e-9), 7, convex=True, guarded=False, active=settled)
+    return jnp.where(settled, near.theta, theta)
 
 
 @kernel()

@@ -28,6 +28,9 @@ def still_drifting(loss: IndexLoss, theta: Array, step: Array, rows: Rows) -> Ar
     improve every row at once (Stiemke's lemma). Under separation the step wipes out some slope entirely.
     """
 
+    if loss.basis is None:  # this test needs few digits, so it can spare itself the centering
+        theta, step, loss = loss.shear(rows) @ theta, loss.shear(rows) @ step, loss.uncentered()
+
     def drifts(block: Rows) -> Array:
         gaps, pull, slopes, curvatures = gap_derivatives(loss, theta, block)
         change = loss.gaps(loss.view(block).at(theta + step), block) - gaps

@@ -19,11 +19,12 @@ class Basis(NamedTuple):
     root: Array  # working coefficients = root @ centered coefficients
     keep: Array
     null: Array  # column j holds raw coefficients that change no row, if column j was dropped
+    rotates: Array  # false for the identity
 
     @staticmethod
     def identity(size: int) -> "Basis":
         eye = jnp.eye(size, dtype=real())
-        return Basis(eye, eye, jnp.ones(size, bool), jnp.zeros_like(eye))
+        return Basis(eye, eye, jnp.ones(size, bool), jnp.zeros_like(eye), jnp.asarray(False))
 
 
 def find_center(design: Callable[[Rows], Array], rows: Rows) -> Array:
@@ -67,7 +68,7 @@ def orthogonalize(factor: Array, to_raw: Array, allowed: Array, may_drop: Array 
     null = jnp.where((jnp.abs(null) * norm[:, None] > noise) | (identity > 0), null, 0)
     raw_null = to_raw @ null
     cancelled = jnp.abs(raw_null) <= tolerance(1e-9) * (jnp.abs(to_raw) @ jnp.abs(null))
-    return Basis(rotation, root, keep, jnp.where(cancelled, 0, raw_null))
+    return Basis(rotation, root, keep, jnp.where(cancelled, 0, raw_null), jnp.asarray(True))
 
 
 def _gram_schmidt(factor: Array, floor: Array) -> Array:

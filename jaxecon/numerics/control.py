@@ -31,7 +31,8 @@ def kernel(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
     def decorate(function: Callable[..., T]) -> Callable[..., T]:
         @functools.wraps(function)
         def precise(*args: Any, **kwargs: Any) -> T:
-            with jax.default_matmul_precision("highest"):
+            # A CPU is always exact, and asking it to be turns off its fast matrix-vector products.
+            with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
                 return function(*args, **kwargs)
 
         return jax.jit(precise, static_argnames=static)

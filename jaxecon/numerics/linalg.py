@@ -5,15 +5,48 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxecon.numerics.control import ratio
 from jaxecon.numerics.precision import tolerance
 
+_NARROW = 12
+_VERY_NARROW = 8  # where even a product for each column beats the matrix product
 
-def gram(design: Array, weights: Array) -> Array:
-    """Return `X' W X` for a design of shape `(k, rows)`."""
-    return (design * weights) @ design.T
+
+def against(design: Array, values: Array) -> Array:
+    """Return `X'v` for each `(..., rows)` vector, ordering the product so that XLA never transposes the design."""
+    flat = values.reshape(-1, values.shape[-1])
+    return (design @ flat[0] if len(flat) == 1 else (design @ flat.T).T).reshape(*values.shape[:-1], len(design))
+
+
+def column_pairs(design: Array) -> Array | None:
+    """Return the products of each two columns of a narrow `(k, rows)` design, else None.
+
+    `X'WX` is then one matrix-vector product, which XLA does three times faster than a thin matrix product.
+    """
+    if design.ndim != 2 or not 0 < len(design) <= _NARROW:
+        return None
+    return jnp.concatenate([design[j:] * design[j] for j in range(len(design))])
+
+
+def gram(design: Array, weights: Array, pairs: Array | None = None) -> Array:
+    """Return `X'WX` for each `(..., rows)` vector of weights. A loop can pass the design's `column_pairs`."""
+    if pairs is None and weights.ndim == 1 and len(design) <= _VERY_NARROW:
+        return jnp.stack([design @ (column * weights) for column in design])
+    pairs = column_pairs(design) if pairs is None and weights.ndim > 1 else pairs
+    if pairs is None:
+        return against(design, design * weights[..., None, :])
+    return from_triangle(against(pairs, weights), len(design))
+
+
+def from_triangle(entries: Array, size: int) -> Array:
+    """Build symmetric matrices from their upper triangles, which run row by row along the last axis."""
+    first, second = np.triu_indices(size)
+    position = np.zeros((size, size), int)
+    position[first, second] = position[second, first] = np.arange(len(first))
+    return entries[..., position]
 
 
 def inverse_root(matrix: Array) -> Array:

@@ -56,11 +56,13 @@ def sum_rows(term: Callable[[Rows], T], rows: Rows) -> T:
     return fold_rows(lambda total, block: jax.tree.map(jnp.add, total, term(block)), zeros, rows)
 
 
-def repeated_sum(prepare: Callable[[Rows], Any], rows: Rows) -> Callable[[Callable[[Any, Rows], T]], T]:
+def repeated_sum(
+    prepare: Callable[[Rows], Any], rows: Rows, for_reuse: Callable[[Any], Any] = lambda prepared: prepared
+) -> Callable[[Callable[[Any, Rows], T]], T]:
     """Return a summer of `term(prepare(block), block)` for a loop. A lone block is prepared only once."""
     if len(rows.weights) > 1:
         return lambda term: sum_rows(lambda block: term(prepare(block), block), rows)
-    prepared = prepare(_first(rows))
+    prepared = for_reuse(prepare(_first(rows)))
     return lambda term: term(prepared, _first(rows))
 
 

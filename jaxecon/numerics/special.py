@@ -6,25 +6,35 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxecon.numerics.logarithm import log, log1p
+
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 _FAR_TAIL = 6.0
 _FRACTION_TERMS = 20
 
 
 @jax.custom_jvp
+def _sigmoids(x: Array) -> tuple[Array, Array]:
+    small = jnp.exp(-jnp.abs(x))
+    large = 1 / (1 + small)
+    return jnp.where(x >= 0, large, small * large), jnp.where(x >= 0, small * large, large)
+
+
+@_sigmoids.defjvp
+def _sigmoids_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], ...]:
+    p, q = _sigmoids(primals[0])
+    return (p, q), (p * q * tangents[0], -p * q * tangents[0])
+
+
 def sigmoid(x: Array) -> Array:
     """Return `1 / (1 + exp(-x))`."""
-    small = jnp.exp(-jnp.abs(x))
-    return jnp.where(x >= 0, 1, small) * (1 / (1 + small))
-
-
-sigmoid.defjvps(lambda dx, out, x: dx * (out * sigmoid(-x)))
+    return _sigmoids(x)[0]
 
 
 @jax.custom_jvp
 def softplus(x: Array) -> Array:
     """Return `log(1 + exp(x))`."""
-    return jnp.maximum(x, 0) + jnp.log1p(jnp.exp(-jnp.abs(x)))
+    return jnp.maximum(x, 0) + log1p(jnp.exp(-jnp.abs(x)))
 
 
 softplus.defjvps(lambda dx, out, x: dx * sigmoid(x))
@@ -73,9 +83,9 @@ def _mills_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Arr
 def log_normal_cdf(x: Array) -> Array:
     """Return the log of the standard normal distribution function."""
     far = x < -_FAR_TAIL
-    logged = jnp.log(jnp.where(far, mills(x)[0], _normal_tail(x)))
+    logged = log(jnp.where(far, mills(x)[0], _normal_tail(x)))
     lower = jnp.where(far, -0.5 * x * x - LOG_ROOT_2PI - logged, logged)
-    return jnp.where(x < 0, lower, jnp.log1p(-_normal_tail(x)))
+    return jnp.where(x < 0, lower, log1p(-_normal_tail(x)))
 
 
 log_normal_cdf.defjvps(lambda dx, out, x: dx * mills(x)[0])
@@ -85,7 +95,7 @@ def log1mexp(x: Array) -> Array:
     """Return `log(1 - exp(-x))` for positive `x`."""
     near = x < math.log(2)
     close, far = jnp.where(near, x, 0.5), jnp.where(near, 1, x)
-    return jnp.where(near, jnp.log(-jnp.expm1(-close)), jnp.log1p(-jnp.exp(-far)))
+    return jnp.where(near, log(-jnp.expm1(-close)), log1p(-jnp.exp(-far)))
 
 
 def log_gumbel_cdf(x: Array) -> Array:

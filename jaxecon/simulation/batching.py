@@ -17,7 +17,7 @@ from jax.extend import core
 from jaxecon.data.layout import cores
 from jaxecon.numerics.staging import Program, Staged
 
-_CPU_BATCH_BYTES = 2**19  # the largest array of a batch; about a core's own cache
+_CPU_BATCH_BYTES = 2**21  # the largest array of a batch, so that its working set stays in cache
 _ACCELERATOR_SHARE = 64  # of the device's memory, leaving room for the other temporaries
 _CHUNK_BYTES = 2**22
 _CHUNK_SECONDS = 0.05  # long enough to hide dispatch, short enough to stop promptly

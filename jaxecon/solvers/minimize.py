@@ -22,6 +22,7 @@ class Objective(NamedTuple):
     """A smooth function of the coefficients, in the forms that the solvers ask for."""
 
     value: Callable[[Array], Array]
+    first_order: Callable[[Array], tuple[Array, Array]]  # the value and the gradient
     newton: Callable[[Array], Local]
     outer_product: Callable[[Array], Local]
 
