@@ -36,9 +36,9 @@ def _box_muller(key: Array, shape: tuple[int, ...]) -> Array:
     radius = jnp.sqrt(-2 * log(_uniform(words >> (64 - _RADIUS_BITS), _RADIUS_BITS)))
     # The angle is drawn within one quadrant, where a short series serves. Two bits give the signs.
     share = _uniform(words >> 2, _ANGLE_BITS)
-    second = jnp.arange(2, dtype=jnp.uint64)[:, None]
-    draws = _sine(math.pi / 2 * jnp.where(second == 0, share, 1 - share))
-    return (draws * jnp.where(words >> second & 1 == 0, radius, -radius)).ravel()[:size].reshape(shape)
+    first = _sine(math.pi / 2 * share) * jnp.where(words & 1 == 0, radius, -radius)
+    second = _sine(math.pi / 2 * (1 - share)) * jnp.where(words & 2 == 0, radius, -radius)
+    return jnp.concatenate([first, second])[:size].reshape(shape)
 
 
 def _uniform(words: Array, bits: int) -> Array:

@@ -60,7 +60,9 @@ class Serial:
     lags: Array
     valid: Any
     kernel: str = dataclasses.field(metadata={"static": True})
-    reach: int = dataclasses.field(metadata={"static": True})  # a bound on the lags or, by FFT, on the periods
+    reach: int = dataclasses.field(
+        metadata={"static": True}
+    )  # a bound on the lags or, by FFT, on the periods
     by_fft: bool = dataclasses.field(metadata={"static": True})
 
     def estimate(self, fit: Sandwich) -> Covariance:
@@ -79,7 +81,10 @@ class Serial:
             places = first + jnp.arange(-tile, tiles * tile)
             real, places = (places >= 0) & (places < n), jnp.clip(places, 0, n - 1)
             scores = fit.scorer.scores(take(fit.rows, self.order[places])) * real
-            scores, periods = scores.T.reshape(tiles + 1, tile, -1), self.periods[places].reshape(tiles + 1, tile)
+            scores, periods = (
+                scores.T.reshape(tiles + 1, tile, -1),
+                self.periods[places].reshape(tiles + 1, tile),
+            )
             distance = periods[1:, :, None] - jnp.concatenate([periods[:-1], periods[1:]], 1)[:, None]
             weights = jnp.where(distance > 0, self._weight(distance), 0.5 * (distance == 0))
             smoothed = weights @ jnp.concatenate([scores[:-1], scores[1:]], 1)

@@ -30,7 +30,9 @@ def binary(sample: Sample) -> tuple[Any, str]:
     if columns.is_labels(y):
         levels = columns.in_use(sample.observed(y)).categories
         if len(levels) > 2:
-            raise InputError(f"The outcome {name} must have two values, but has {len(levels)}: {listing(map(repr, levels))}.")
+            raise InputError(
+                f"The outcome {name} must have two values, but has {len(levels)}: {listing(map(repr, levels))}."
+            )
         y, name = np.asarray(y == levels[-1], np.float64), f"{name} = {levels[-1]}"
     require(sample, y, (y == 0) | (y == 1), "0 or 1")
     if np.ptp(sample.observed(y)) == 0:

@@ -58,19 +58,34 @@ def propagate(fit: Fit, jacobian: Any, *, estimable: bool = False) -> tuple[Any,
     lacking = xp.isnan(xp.diagonal(vcov))
     if estimable:
         lacking = lacking & ~xp.isnan(coef)
-    loading, inner = (jacobian, xp.nan_to_num(vcov)) if working is None else (jacobian @ working[0], working[1])
+    loading, inner = (
+        (jacobian, xp.nan_to_num(vcov)) if working is None else (jacobian @ working[0], working[1])
+    )
     if lacking.any() if xp is np else True:
         loading = xp.where(((jacobian != 0) & lacking).any(-1, keepdims=True), xp.nan, loading)
     if df is not None:
         # Satterthwaite's degrees of freedom differ among coefficients; a function takes the least that it touches.
         varies = fit.info.vcov_name.startswith("CR2")
-        df = xp.where((jacobian != 0) & ~xp.isnan(coef), df, df.max()).min(-1) if varies else xp.full(len(jacobian), df[0])
+        df = (
+            xp.where((jacobian != 0) & ~xp.isnan(coef), df, df.max()).min(-1)
+            if varies
+            else xp.full(len(jacobian), df[0])
+        )
     return loading, inner, df
 
 
 def estimates(
-    fit: Fit, values: Any, jacobian: Any, names: Sequence[Any], title: str, *, estimable: bool = False, **rest: Any
+    fit: Fit,
+    values: Any,
+    jacobian: Any,
+    names: Sequence[Any],
+    title: str,
+    *,
+    estimable: bool = False,
+    **rest: Any,
 ) -> Estimates:
     """Return functions of a fit's coefficients with their delta-method covariance."""
     loading, inner, df = propagate(fit, jacobian, estimable=estimable)
-    return Estimates(values, loading, inner, df, fit.nobs, names, title, fit.info.outcome, fit.info.vcov_name, **rest)
+    return Estimates(
+        values, loading, inner, df, fit.nobs, names, title, fit.info.outcome, fit.info.vcov_name, **rest
+    )

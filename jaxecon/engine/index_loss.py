@@ -67,7 +67,10 @@ class IndexLoss:
         return sum(self._sizes(rows)) + len(self.model.ancillary_names()) - self.model.absorbs_intercept
 
     def _sizes(self, rows: Rows) -> list[int]:
-        return [X.shape[-2] * (width if X.ndim == 3 else 1) for X, width in zip(rows.X, self.model.widths(), strict=False)]
+        return [
+            X.shape[-2] * (width if X.ndim == 3 else 1)
+            for X, width in zip(rows.X, self.model.widths(), strict=False)
+        ]
 
     def keep(self, rows: Rows) -> Array:
         return jnp.ones(self.size(rows), bool) if self.basis is None else self.basis.keep
@@ -76,7 +79,9 @@ class IndexLoss:
         """Return the matrix from centered to raw coefficients."""
         blocks = []
         for center, size in zip(self.centers, self._sizes(rows), strict=True):
-            blocks += [jnp.eye(size, dtype=real())] if center is None else [shear(center)] * (size // len(center))
+            blocks += (
+                [jnp.eye(size, dtype=real())] if center is None else [shear(center)] * (size // len(center))
+            )
         return block_diag(*blocks, jnp.eye(self.size(rows) - sum(self._sizes(rows)), dtype=real()))
 
     def to_raw(self, rows: Rows) -> Array:
@@ -140,12 +145,16 @@ class IndexLoss:
             def term(view: Indices, block: Rows) -> tuple[Array, Array, Array]:
                 values, slopes, curvatures = row_derivatives(self.row_loss(block), view.at(theta))
                 curvatures = curvatures if observed else slopes * slopes[:, None]
-                values, slopes, curvatures = (weigh(block.weights, part) for part in (values, slopes, curvatures))
+                values, slopes, curvatures = (
+                    weigh(block.weights, part) for part in (values, slopes, curvatures)
+                )
                 return values.sum(), view.gradient(slopes), view.hessian(curvatures)
 
             return Local(*total(term), unit)
 
-        return Objective(value, first_order, lambda theta: local(theta, True), lambda theta: local(theta, False))
+        return Objective(
+            value, first_order, lambda theta: local(theta, True), lambda theta: local(theta, False)
+        )
 
 
 @jax.tree_util.register_dataclass

@@ -25,12 +25,19 @@ class Part(NamedTuple):
     def spread(self, values: Array) -> Array:
         """Take `(..., width, rows)` derivatives in the indices to each row's derivatives in the coefficients."""
         products = values[..., None, :] * self.design
-        return products.sum(-3) if self.design.ndim == 3 else products.reshape(*values.shape[:-2], -1, values.shape[-1])
+        return (
+            products.sum(-3)
+            if self.design.ndim == 3
+            else products.reshape(*values.shape[:-2], -1, values.shape[-1])
+        )
 
     def collect(self, values: Array) -> Array:
         """Return `spread(values)` summed over rows, as one matrix product."""
         if self.design.ndim == 3:
-            return sum((against(design, values[..., j, :]) for j, design in enumerate(self.design)), jnp.zeros((), values.dtype))
+            return sum(
+                (against(design, values[..., j, :]) for j, design in enumerate(self.design)),
+                jnp.zeros((), values.dtype),
+            )
         return against(self.design, values).reshape(*values.shape[:-2], -1)
 
     def hessian(self, curvatures: Array) -> Array:
@@ -87,9 +94,13 @@ class Indices(NamedTuple):
     def hessian(self, curvatures: Array) -> Array:
         """Return the Hessian from `(m, m, rows)` second derivatives in the indices."""
         parts = self._estimated()
-        blocks = {(i, i): part.hessian(curvatures[part.indices, part.indices]) for i, part in enumerate(parts)}
+        blocks = {
+            (i, i): part.hessian(curvatures[part.indices, part.indices]) for i, part in enumerate(parts)
+        }
         for (i, first), (j, second) in itertools.combinations(enumerate(parts), 2):
-            blocks[j, i] = first.collect(second.spread(curvatures[first.indices, second.indices]).swapaxes(0, 1))
+            blocks[j, i] = first.collect(
+                second.spread(curvatures[first.indices, second.indices]).swapaxes(0, 1)
+            )
         order = range(len(parts))
         return jnp.block([[blocks[i, j] if i >= j else blocks[j, i].T for j in order] for i in order])
 
@@ -111,7 +122,9 @@ def row_derivatives(loss: Callable[[Array], Array], indices: Array) -> tuple[Arr
 
     def along(direction: Array) -> tuple[Array, Array, Array]:
         tangent = jnp.zeros_like(indices) + direction[:, None]
-        slopes, curvatures, values = jax.jvp(lambda u: row_slopes(loss, u), (indices,), (tangent,), has_aux=True)
+        slopes, curvatures, values = jax.jvp(
+            lambda u: row_slopes(loss, u), (indices,), (tangent,), has_aux=True
+        )
         return values, slopes, curvatures
 
     return jax.vmap(along, out_axes=(None, None, 0))(jnp.eye(len(indices), dtype=indices.dtype))

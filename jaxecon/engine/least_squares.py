@@ -48,7 +48,7 @@ class Spread(NamedTuple):
         def squares(values: Array) -> Array:
             return jnp.vdot(rows.weights * values, values)
 
-        first, y = rows.X[0][:, 0], _response(rows)
+        first, y = rows.X[0][:, 0], rows.less_offset().y
         length = squares(first)
         level = ratio(jnp.vdot(rows.weights * first, y), length)
         around = squares(y - level * first)
@@ -57,7 +57,11 @@ class Spread(NamedTuple):
 
     def tss(self, intercept: bool) -> Array:
         """Return the residual squares with all slopes zero; exactly zero if the outcome varies only by rounding."""
-        return jnp.where(self.around > (32 * epsilon()) ** 2 * self.size, self.around, 0) if intercept else self.total
+        return (
+            jnp.where(self.around > (32 * epsilon()) ** 2 * self.size, self.around, 0)
+            if intercept
+            else self.total
+        )
 
 
 class Solution(NamedTuple):
@@ -79,10 +83,6 @@ def solve(rows: Rows) -> tuple[Solution, Array]:
     return rarely(doubtful, _by_qr, rows, solution), valid
 
 
-def _response(block: Rows) -> Array:
-    return block.y if block.offset is None else block.y - block.offset
-
-
 @kernel()
 def _by_cholesky(rows: Rows) -> tuple[Solution, Array, Array]:
     loss = IndexLoss.centered_on(Linear(), rows)
@@ -91,11 +91,13 @@ def _by_cholesky(rows: Rows) -> tuple[Solution, Array, Array]:
     level = spread.level
 
     def residual_moments(design: Array, block: Rows, theta: Array) -> tuple[Array, Array]:
-        residual = _response(block) - level * design[0] - theta @ design
+        residual = block.less_offset().y - level * design[0] - theta @ design
         return design @ (block.weights * residual), (block.weights * residual) @ residual
 
     def normal_equations(design: Array, block: Rows) -> tuple[Array, Array]:
-        return gram(design, block.weights), design @ (block.weights * (_response(block) - level * design[0]))
+        return gram(design, block.weights), design @ (
+            block.weights * (block.less_offset().y - level * design[0])
+        )
 
     hessian, moments = total(normal_equations)
     bread = inverse(hessian)
@@ -106,7 +108,9 @@ def _by_cholesky(rows: Rows) -> tuple[Solution, Array, Array]:
     # Each test asks whether cancellation could cost over two digits: among the columns, in the residuals,
     # or, with a looser bound, in centering.
     center = 0 if loss.centers[0] is None else loss.centers[0]
-    accurate = (inflation(hessian, bread) < len(theta) + 1 / tolerance(1e-4)) & (rss > tolerance(1e-4) * spread.around)
+    accurate = (inflation(hessian, bread) < len(theta) + 1 / tolerance(1e-4)) & (
+        rss > tolerance(1e-4) * spread.around
+    )
     accurate &= jnp.all(jnp.diagonal(hessian) > tolerance(1e-20) * center**2 * hessian[0, 0])
     valid = is_valid(rows) & jnp.isfinite(spread.around) & (rows.counts.sum() >= len(theta))
     return Solution(loss, theta, loss.to_raw(rows) @ theta, hessian, rss, spread), valid, valid & ~accurate
@@ -115,12 +119,14 @@ def _by_cholesky(rows: Rows) -> tuple[Solution, Array, Array]:
 @kernel()
 def _by_qr(rows: Rows) -> Solution:
     size = rows.X[0].shape[1]
-    loss = IndexLoss.orthonormal_on(Linear(), rows._replace(extra=rows.weights[:, None]), jnp.ones(size, bool))
+    loss = IndexLoss.orthonormal_on(
+        Linear(), rows._replace(extra=rows.weights[:, None]), jnp.ones(size, bool)
+    )
     keep, to_raw = loss.keep(rows), loss.to_raw(rows)
 
     def normal_equations(block: Rows) -> tuple[Array, Array]:
         design = loss.view(block).designs[0]
-        return gram(design, block.weights), design @ (block.weights * _response(block))
+        return gram(design, block.weights), design @ (block.weights * block.less_offset().y)
 
     hessian, moments = sum_rows(normal_equations, rows)
     bread = inverse(hessian, keep)
@@ -131,8 +137,15 @@ def _by_qr(rows: Rows) -> Solution:
         step = bread @ (moments @ to_raw)
         change = to_raw @ step
         # The error that remains is this change times the small factor by which one round contracts.
-        large = (step @ step > tolerance(1e-12) * rss) | jnp.any(jnp.abs(change) > tolerance(1e-11) * jnp.abs(coef))
-        return coef + change, rss, rounds + 1, large & jnp.any(coef + change != coef) & (rounds + 1 < _MAX_REFINEMENTS)
+        large = (step @ step > tolerance(1e-12) * rss) | jnp.any(
+            jnp.abs(change) > tolerance(1e-11) * jnp.abs(coef)
+        )
+        return (
+            coef + change,
+            rss,
+            rounds + 1,
+            large & jnp.any(coef + change != coef) & (rounds + 1 < _MAX_REFINEMENTS),
+        )
 
     first = (to_raw @ (bread @ moments), jnp.zeros((), moments.dtype), jnp.int32(0), jnp.asarray(True))
     coef, rss, _, _ = lax.while_loop(lambda state: state[-1], refine, tie(first, rows))
@@ -166,7 +179,9 @@ def summarize(rows: Rows, solution: Solution, valid: Array, intercept: bool, tra
     rounding = _rounding(solution)
     spread = shadow(solution.spread, Spread.of(rows)) if traced else solution.spread
     noise = (rss <= rounding**2) * rounding * jnp.sqrt(((to_raw @ bread) * to_raw).sum(1))
-    facts = gaussian_facts(rows, rss, spread.tss(intercept), rank, intercept) | {"noise": lax.stop_gradient(noise)}
+    facts = gaussian_facts(rows, rss, spread.tss(intercept), rank, intercept) | {
+        "noise": lax.stop_gradient(noise)
+    }
     return Optimum(
         scorer=IndexScorer(loss, theta),
         theta=theta,
@@ -188,15 +203,19 @@ def summarize(rows: Rows, solution: Solution, valid: Array, intercept: bool, tra
 def _rounding(solution: Solution) -> Array:
     """Bound the residual norm that rounding the data to floating point could produce by itself."""
     loss = solution.loss
-    lengths = jnp.diagonal(solution.hessian) if loss.basis is None else jnp.diagonal(
-        loss.basis.root.T @ solution.hessian @ loss.basis.root
+    lengths = (
+        jnp.diagonal(solution.hessian)
+        if loss.basis is None
+        else jnp.diagonal(loss.basis.root.T @ solution.hessian @ loss.basis.root)
     )
     center = 0 if loss.centers[0] is None else loss.centers[0]
     outcome = jnp.sqrt(solution.spread.size)
     return 4 * epsilon() * (outcome + jnp.abs(solution.coef) @ jnp.sqrt(lengths + center**2 * lengths[0]))
 
 
-def gaussian_facts(rows: Rows, rss: Array, tss: Array | None, rank: Array, intercept: bool) -> dict[str, Array]:
+def gaussian_facts(
+    rows: Rows, rss: Array, tss: Array | None, rank: Array, intercept: bool
+) -> dict[str, Array]:
     """Return the statistics of a least-squares fit."""
     n, live = rows.counts.sum(), rows.counts > 0
     log_weights = (rows.counts * log(jnp.where(live, ratio(rows.weights, rows.counts), 1))).sum()

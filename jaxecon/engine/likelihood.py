@@ -37,7 +37,9 @@ def fit_likelihood(
 ) -> Fit:
     """Maximize the likelihood of `rows`, the packed sample. `scale` is passed to the model's `natural`."""
     names = model.names(tuple(coding.names for coding in sample.codings))
-    intercepts = tuple(coding.intercept and X.ndim == 3 for coding, X in zip(sample.codings, rows.X, strict=True))
+    intercepts = tuple(
+        coding.intercept and X.ndim == 3 for coding, X in zip(sample.codings, rows.X, strict=True)
+    )
     plan, vcov_name = request.resolve(sample)
     raw_start = None if start is None else model.raw(jnp.asarray(read_start(start, len(names))), scale)
     rows = rows._replace(weights=tie(rows.weights, (rows, raw_start)))
@@ -80,7 +82,9 @@ def _optimum(rows: Rows, found: Search, intercepts: tuple[bool, ...], scale: Any
         loss.objective(rows), minimum.theta, minimum.value, minimum.hessian, keep, traced
     )
     raw, status = to_raw @ theta, minimum.status
-    unbounded = jnp.zeros_like(keep) if loss.basis is None else (loss.basis.null != 0).any(1) & found.independent
+    unbounded = (
+        jnp.zeros_like(keep) if loss.basis is None else (loss.basis.null != 0).any(1) & found.independent
+    )
     at_boundary = jnp.zeros_like(keep)
     if rows.limits is not None:
         limited = (rows.limits != 0).any((0, 2))
@@ -137,6 +141,12 @@ def _null_loss(model: Model, rows: Rows, intercepts: tuple[bool, ...], traced: b
         return objective.value(theta)
     frozen, free = lax.stop_gradient(rows), loss.keep(rows)
     least = newton(
-        loss.objective(frozen).newton, lax.stop_gradient(theta), free, tolerance(1e-7), 100, convex=model.convex, guarded=False
+        loss.objective(frozen).newton,
+        lax.stop_gradient(theta),
+        free,
+        tolerance(1e-7),
+        100,
+        convex=model.convex,
+        guarded=False,
     )
     return attach_derivatives(objective, least.theta, least.value, least.hessian, free, traced)[1]

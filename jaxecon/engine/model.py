@@ -20,7 +20,9 @@ class Model:
 
     title: ClassVar[str] = ""
     convex: ClassVar[bool] = True
-    null_is_start: ClassVar[bool] = True  # `start` maximizes the model without slopes, unless there is an offset
+    null_is_start: ClassVar[bool] = (
+        True  # `start` maximizes the model without slopes, unless there is an offset
+    )
     absorbs_intercept: ClassVar[bool] = False  # the intercept is reported as part of the ancillary parameters
     boundary_gap: ClassVar[int | None] = None  # a gap whose limit is a valid estimate and not separation
     kinds: ClassVar[tuple[str, ...]] = ("response", "index")

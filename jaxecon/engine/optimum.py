@@ -40,7 +40,12 @@ class Optimum:
 
     @staticmethod
     def mapped(
-        natural: Callable[[Array], Array], raw: Array, to_raw: Array, collinear: Array, unbounded: Array, **rest: Any
+        natural: Callable[[Array], Array],
+        raw: Array,
+        to_raw: Array,
+        collinear: Array,
+        unbounded: Array,
+        **rest: Any,
     ) -> "Optimum":
         """Report `natural(raw)`. A coefficient has no estimate if it depends on a raw one that has none."""
         jacobian = jax.jacfwd(natural)(raw)
@@ -66,13 +71,17 @@ def infer(plan: Any, rows: Rows, optimum: Optimum, n_dropped: Any, least_squares
     to_coef, bread = optimum.to_coef, optimum.bread
     # With no residual freedom the covariance is masked below; the stand-in keeps NaN out of derivatives.
     freedom = jnp.maximum(df_resid, 1)
-    found = plan.estimate(Sandwich(optimum.scorer, rows, bread, optimum.keep, to_coef, dispersion, nobs, freedom, least_squares))
+    found = plan.estimate(
+        Sandwich(optimum.scorer, rows, bread, optimum.keep, to_coef, dispersion, nobs, freedom, least_squares)
+    )
 
     vcov = to_coef @ found.matrix @ to_coef.T
     from_residuals = least_squares or plan not in (Independent("classical"), Independent("expected"))
     no_se = jnp.broadcast_to(from_residuals & (df_resid <= 0), optimum.coef.shape)
     if found.undefined is not None:
-        no_se |= ((to_coef @ found.undefined) * to_coef).sum(1) > tolerance(1e-8) * ((to_coef @ bread) * to_coef).sum(1)
+        no_se |= ((to_coef @ found.undefined) * to_coef).sum(1) > tolerance(1e-8) * (
+            (to_coef @ bread) * to_coef
+        ).sum(1)
 
     status = jnp.where(found.valid, optimum.status, int(Status.BAD_INPUT)).astype(jnp.int32)
     bad = status == Status.BAD_INPUT
@@ -80,10 +89,14 @@ def infer(plan: Any, rows: Rows, optimum: Optimum, n_dropped: Any, least_squares
     blank = absent | no_se
     facts = optimum.facts | found.facts
     if optimum.slopes is not None:
-        facts |= _overall(plan, optimum, found, least_squares, df_resid, no_se.any() | optimum.unbounded.any())
+        facts |= _overall(
+            plan, optimum, found, least_squares, df_resid, no_se.any() | optimum.unbounded.any()
+        )
 
     def unless_bad(value: Array) -> Array:
-        return jnp.where(bad, jnp.nan, value) if jnp.issubdtype(jnp.result_type(value), jnp.floating) else value
+        return (
+            jnp.where(bad, jnp.nan, value) if jnp.issubdtype(jnp.result_type(value), jnp.floating) else value
+        )
 
     fields = {
         "coef": jnp.where(absent, jnp.nan, optimum.coef),
@@ -120,4 +133,8 @@ def _overall(
         return {"overall": stat, "n_slopes": count}
     assert found.df is not None
     df = found.df if found.df.ndim == 0 else jnp.where(optimum.collinear, jnp.inf, found.df).min()
-    return {"overall": jnp.where(facts["tss"] > 0, stat / count, jnp.nan), "n_slopes": count, "overall_df": df}
+    return {
+        "overall": jnp.where(facts["tss"] > 0, stat / count, jnp.nan),
+        "n_slopes": count,
+        "overall_df": df,
+    }

@@ -16,6 +16,7 @@ from jaxecon.engine.derived import estimates, over_batch, usable_coef
 from jaxecon.engine.index_loss import LIMIT
 from jaxecon.engine.indices import Indices
 from jaxecon.engine.model import Model
+from jaxecon.engine.scenarios import Scenarios
 from jaxecon.errors import InputError, choose
 from jaxecon.numerics.basis import departure
 from jaxecon.numerics.control import is_traced, kernel, namespace
@@ -69,7 +70,9 @@ def _predict_block(model: Model, kind: str, coef: Array, null: Array | None, blo
     if kind == "index" and block.limits is not None:
         indices = jnp.where(block.limits[: len(indices)] == 0, indices, jnp.inf * indices)
     values = response(model, kind, coef, indices, block.extra)
-    return values if block.limits is not None else jnp.where(unidentified(model, null, block.X), jnp.nan, values)
+    return (
+        values if block.limits is not None else jnp.where(unidentified(model, null, block.X), jnp.nan, values)
+    )
 
 
 @kernel("model", "kind")
@@ -106,7 +109,9 @@ class Predictor:
 
     def rows_of(self, layout: Layout, designs: tuple[Any, ...], values: dict[str, Any]) -> Rows:
         """Pack what a prediction reads, given its designs and its per-row arguments."""
-        packed = {name: layout.pack(namespace(v)[0].broadcast_to(v, (layout.n,))) for name, v in values.items()}
+        packed = {
+            name: layout.pack(namespace(v)[0].broadcast_to(v, (layout.n,))) for name, v in values.items()
+        }
         ones = layout.pack(np.ones(layout.n))
         return Rows(designs, None, ones, ones, packed.pop("offset", None), extra=packed)
 
@@ -128,7 +133,9 @@ class Predictor:
         values = {}
         for name, value in (dict(self.arguments) | self._known(options)).items():
             if value is None:
-                raise InputError(f"The fit's {name} was a vector, so predicting on new data needs {name}= too.")
+                raise InputError(
+                    f"The fit's {name} was a vector, so predicting on new data needs {name}= too."
+                )
             values[name] = value if _is_scalar(value) else PerRow(value, "bound").read(table, name)
         layout = Layout.choose(n, len(designs[0]), padded=not is_traced(designs, values))
         return layout, self.rows_of(layout, tuple(map(layout.pack, designs)), values)
@@ -138,9 +145,6 @@ class Predictor:
             if name != "offset" and name not in dict(self.arguments):
                 raise InputError(f"{name}= does not apply to predictions from this model.")
         return options
-
-    def in_sample(self, fit: Fit, kind: str, **options: Any) -> Any:
-        return self.predict(fit, None, kind, **options)
 
     def predict(self, fit: Fit, new: Any, kind: str, **options: Any) -> Any:
         model = self.model.for_prediction(choose("kind", kind, self.model.kinds), options)
@@ -155,10 +159,11 @@ class Predictor:
         return predict(fit)
 
     def predictions(self, fit: Fit, new: Any, kind: str, **options: Any) -> Estimates:
-#        from jaxecon.engine.scenarios import Scenarios
-
-        interval = choose("interval", options.pop("interval", "confidence"), ("confidence", "prediction"))
-        at, precision = options.pop("at", None), options.pop("weights", None)
+        interval, weights, at = (
+            options.pop("interval", "confidence"),
+            options.pop("weights", None),
+            options.pop("at", None),
+        )
         model = self.model.for_prediction(choose("kind", kind, self.model.kinds), options)
         if at is not None and new is not None:
             raise InputError("Give either new or at=, not both.")
@@ -167,10 +172,6 @@ class Predictor:
             layout, rows = self.sample_rows(fit, options) if new is None else self.new_rows(new, options)
         else:
             labels, layout, rows = Scenarios(fit, self._known(options)).grid_at_means(at)
-        if interval == "prediction":
-            precision = _new_precision(fit, new, precision, layout.n, in_sample=new is None and at is None)
-        elif precision is not None:
-            raise InputError("weights= applies only with interval='prediction'.")
 
         def on_scale(fit: Fit, kind: str) -> Estimates:
             coef = usable_coef(fit)
@@ -180,18 +181,17 @@ class Predictor:
             gradient = xp.where(xp.isfinite(values)[:, None], gradient, xp.nan)
             names = _row_names(labels or range(layout.n), model.outcomes(), len(values))
             jacobian = xp.moveaxis(gradient, -1, 0).reshape(-1, len(coef))
-            return estimates(fit, values.T.ravel(), jacobian, names, "Predictions", estimable=True, tested=False)
+            return estimates(
+                fit, values.T.ravel(), jacobian, names, "Predictions", estimable=True, tested=False
+            )
 
         @over_batch
         def predictions(fit: Fit) -> Estimates:
             found = on_scale(fit, kind)
-            if interval == "prediction":
-                _, sigma, weights = namespace(fit.sigma, precision)
-                return dataclasses.replace(found, extra_variance=sigma**2 / weights, title="Predictions of a new outcome")
             if kind == "response" and model.bounded_mean() is not None:
                 index = on_scale(fit, "index")
-                return dataclasses.replace(found, latent=(index.coef, index.se), link=model.bounded_mean())
-            return found
+                found = dataclasses.replace(found, latent=(index.coef, index.se), link=model.bounded_mean())
+            return with_new_outcome(found, fit, interval, weights, new, in_sample=new is None and at is None)
 
         return predictions(fit)
 
@@ -203,13 +203,32 @@ def _is_scalar(value: Any) -> bool:
 def _row_names(rows: Any, outcomes: tuple[str, ...], count: int) -> Any:
     if count == 1:
         return rows
-    return tuple(f"{row}: {outcome}" for row in rows for outcome in (outcomes if len(outcomes) == count else range(count)))
+    return tuple(
+        f"{row}: {outcome}"
+        for row in rows
+        for outcome in (outcomes if len(outcomes) == count else range(count))
+    )
+
+
+def with_new_outcome(
+    mean: Estimates, fit: Fit, interval: str, weights: Any, new: Any, in_sample: bool
+) -> Estimates:
+    """Widen predictions of the mean to cover a new outcome, if that `interval` is asked for."""
+    if choose("interval", interval, ("confidence", "prediction")) == "confidence":
+        if weights is not None:
+            raise InputError("weights= applies only with interval='prediction'.")
+        return mean
+    if not fit.info.title.lower().endswith("least squares") or fit.info.title.startswith("Generalized"):
+        raise InputError(
+            f"A prediction interval is defined for ols and nls, not for this model ({fit.info.title})."
+        )
+    _, sigma, precision = namespace(fit.sigma, _new_precision(fit, new, weights, len(mean.coef), in_sample))
+    return dataclasses.replace(
+        mean, extra_variance=sigma**2 / precision, title="Predictions of a new outcome"
+    )
 
 
 def _new_precision(fit: Fit, new: Any, weights: Any, n: int, in_sample: bool) -> Any:
-    """Return the precision weight of each outcome to be predicted."""
-    if fit.info.family != "least squares" or fit.info.title not in ("Least squares", "Constrained least squares"):
-        raise InputError(f"A prediction interval needs independent errors of known relative variance, not {fit.info.title}.")
     if weights is None:
         if "weights" not in fit.info.weighting.split():
             return np.ones(n)

@@ -46,7 +46,12 @@ def default_start(model: Model, rows: Rows, intercepts: tuple[bool, ...]) -> Arr
 
 
 def search(
-    model: Model, rows: Rows, intercepts: tuple[bool, ...], start: Array | None, options: Options, valid: Array
+    model: Model,
+    rows: Rows,
+    intercepts: tuple[bool, ...],
+    start: Array | None,
+    options: Options,
+    valid: Array,
 ) -> Search:
     """Run the quick round, then careful rounds for as long as the answer is in doubt."""
     found = _quick_round(model, rows, intercepts, start, options, valid)
@@ -55,7 +60,9 @@ def search(
 
     def careful(found: Search) -> Search:
         operands = (found.loss, found.minimum.theta, rows._replace(limits=found.limits), found.moved)
-        new_limits = rarely(found.moved, lambda held: find_limits(*held), operands, jnp.zeros_like(found.limits))
+        new_limits = rarely(
+            found.moved, lambda held: find_limits(*held), operands, jnp.zeros_like(found.limits)
+        )
         return _careful_round(rows, intercepts, start, options, found, new_limits)
 
     return loop(lambda found: found.unsettled, careful, _in_careful_form(found, rows), rows)
@@ -71,7 +78,12 @@ def _judge(loss: IndexLoss, minimum: Minimum, rows: Rows) -> tuple[Array, Array]
 
 @kernel("model", "intercepts")
 def _quick_round(
-    model: Model, rows: Rows, intercepts: tuple[bool, ...], start: Array | None, options: Options, valid: Array
+    model: Model,
+    rows: Rows,
+    intercepts: tuple[bool, ...],
+    start: Array | None,
+    options: Options,
+    valid: Array,
 ) -> Search:
     """Fit on centered columns, giving up as soon as the Hessian looks ill-conditioned."""
     loss = IndexLoss.centered_on(model, rows)
@@ -79,7 +91,9 @@ def _quick_round(
     theta = loss.from_raw(default_start(model, rows, intercepts) if start is None else tie(start, rows), rows)
     if start is None and rows.weights.size > 64 * _THINNING * max(len(theta), 32):
         theta = _subsample_start(loss, theta, rows, valid)
-    minimum = minimize(loss.objective(rows), theta, free, options, convex=model.convex, guarded=True, active=valid)
+    minimum = minimize(
+        loss.objective(rows), theta, free, options, convex=model.convex, guarded=True, active=valid
+    )
     unsettled, moved = _judge(loss, minimum, rows)
     return Search(loss, minimum, unsettled, moved & valid, jnp.int32(0), free)
 
@@ -111,7 +125,12 @@ def _in_careful_form(found: Search, rows: Rows) -> Search:
 
 @kernel("intercepts")
 def _careful_round(
-    rows: Rows, intercepts: tuple[bool, ...], start: Array | None, options: Options, last: Search, new_limits: Array
+    rows: Rows,
+    intercepts: tuple[bool, ...],
+    start: Array | None,
+    options: Options,
+    last: Search,
+    new_limits: Array,
 ) -> Search:
     """Fit in orthonormal coordinates.
 
@@ -124,7 +143,9 @@ def _careful_round(
     restart = ~last.moved | new_limits.any()
 
     curvature = map_rows(lambda block: gap_derivatives(last.loss, last.minimum.theta, block)[3], rows)
-    emphasis = jnp.where(restart, 1, jnp.maximum(jnp.nan_to_num(jnp.abs(curvature), posinf=0), tolerance(1e-32)))
+    emphasis = jnp.where(
+        restart, 1, jnp.maximum(jnp.nan_to_num(jnp.abs(curvature), posinf=0), tolerance(1e-32))
+    )
     weighted = rows._replace(extra=rows.weights[:, None] * (rows.limits == 0) * emphasis)
     loss = IndexLoss.orthonormal_on(model, weighted, jnp.where(restart, last.independent, old.keep), restart)
     assert loss.basis is not None
@@ -137,7 +158,13 @@ def _careful_round(
     spent = jnp.where(restart, 0, last.minimum.n_iter)
     strict = Options("newton", jnp.minimum(options.tol, tolerance(1e-10)), options.max_iter - spent)
     minimum = minimize(
-        loss.objective(rows), theta, basis.keep, strict, convex=model.convex, guarded=True, active=last.unsettled
+        loss.objective(rows),
+        theta,
+        basis.keep,
+        strict,
+        convex=model.convex,
+        guarded=True,
+        active=last.unsettled,
     )
 
     unsettled, moved = _judge(loss, minimum, rows)
@@ -145,4 +172,6 @@ def _careful_round(
     status = jnp.where(unsettled & (minimum.status == Status.OK), int(Status.STALLED), minimum.status)
     minimum = minimum._replace(status=status, n_iter=minimum.n_iter + spent)
     independent = select(rows.limits.any(), last.independent, basis.keep)
-    return Search(loss, minimum, unsettled & ~exhausted, moved & ~exhausted, last.rounds + 1, independent, rows.limits)
+    return Search(
+        loss, minimum, unsettled & ~exhausted, moved & ~exhausted, last.rounds + 1, independent, rows.limits
+    )

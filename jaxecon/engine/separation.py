@@ -63,7 +63,9 @@ def find_limits(loss: IndexLoss, theta: Array, rows: Rows, active: Array) -> Arr
 
     rows = rows._replace(extra=signs)
     identity = jnp.eye(size, dtype=theta.dtype)
-    whitening = orthogonalize(triangular_factor(departures, size, rows), identity, jnp.ones(size, bool)).rotation
+    whitening = orthogonalize(
+        triangular_factor(departures, size, rows), identity, jnp.ones(size, bool)
+    ).rotation
 
     def unit_vectors(block: Rows) -> Array:
         vectors = whitening.T @ departures(block)

@@ -28,6 +28,10 @@ class Source:
     covariance: Any = None  # in working coordinates
     notes: tuple[str, ...] = ()
 
+    def has_intercept(self) -> bool:
+        """Say whether the first column of `rows` is constant."""
+        return self.sample.codings[0].intercept and not self.transformed
+
     def infer(self, plan: Any, info: Info) -> Inferred:
         return infer(plan, self.rows, self.optimum, self.sample.n_dropped, info.family == "least squares")
 
@@ -38,14 +42,16 @@ class Source:
         return conclude(dataclasses.replace(fit.info, vcov_name=name), source, plan, known=self.notes)
 
     def predict(self, fit: Fit, kind: str, **options: Any) -> Any:
-        return fit._predictor("predict").in_sample(fit, kind, **options)
+        return fit._predictor("predict").predict(fit, None, kind, **options)
 
     @derived
     def resid(self, fit: Fit) -> Any:
         fitted = self.predict(fit, "response")
         y = self.rows.y if self.response is None else self.response
         if isinstance(y, tuple):
-            raise InputError(f"resid is not defined for this model ({fit.info.title}): the outcome is not a point.")
+            raise InputError(
+                f"resid is not defined for this model ({fit.info.title}): the outcome is not a point."
+            )
         xp, y, fitted = namespace(self.sample.layout.unpack(y), fitted)
         if fit.info.predictor.outcomes():
             y = y[:, None] == xp.arange(fitted.shape[-1])
@@ -72,12 +78,18 @@ def _notes(info: Info, source: Source, inferred: Inferred) -> list[str]:
         raise InputError("The loss is not finite at the start. Check for values so large that they overflow.")
     if terms := named(source.optimum.collinear):
         notes.append(f"Dropped as collinear with earlier columns: {terms}.")
-    if Status.SEPARATED in statuses:
+    if Status.SEPARATED in statuses and source.rows.limits is None:
+        notes.append(
+            "The objective only levels off as the parameters grow, as under separation: no estimate exists."
+        )
+    elif Status.SEPARATED in statuses:
         count = int((np.asarray(source.rows.limits) != 0).any(1).sum())
         notes.append(
             f"Perfect separation in {count:,} row{'s' * (count != 1)}: no finite estimate exists for "
             f"{named(source.optimum.unbounded)}. Any other coefficients are at their limits."
         )
+    elif terms := named(source.optimum.unbounded):
+        notes.append(f"Not identified at the last iterate: {terms}.")
     iterations = int(np.max(fields["n_iter"]))
     for status, reason in _FAILURES.items():
         if status in statuses:

@@ -23,7 +23,12 @@ from jaxecon.results.fit import Fit, Info
 
 
 def read_linear(
-    X: Any, y: Any, options: Any, default: str = "classical", per_row: dict[str, PerRow] | None = None, **reading: Any
+    X: Any,
+    y: Any,
+    options: Any,
+    default: str = "classical",
+    per_row: dict[str, PerRow] | None = None,
+    **reading: Any,
 ) -> tuple[Sample, Request]:
     """Read a least-squares estimator's arguments."""
     check_options(options, LinearOptions)
@@ -36,7 +41,15 @@ def linear_fit(title: str, source: Source) -> Fit:
     sample = source.sample
     plan, vcov_name = source.request.resolve(sample)
     predictor = Predictor.of(Linear(), sample)
-    info = Info(title, sample.outcome, sample.codings[0].names, "least squares", predictor, vcov_name, sample.weighting())
+    info = Info(
+        title,
+        sample.outcome,
+        sample.codings[0].names,
+        "least squares",
+        predictor,
+        vcov_name,
+        sample.weighting(),
+    )
     return conclude(info, source, plan)
 
 
@@ -53,9 +66,15 @@ def ols(X: Any, y: Any = None, *, constraints: Any = None, **options: Unpack[Lin
     sample, request = read_linear(X, y, options, settings=constraints)
     rows, coding = sample.rows(outcomes.continuous(sample)), sample.codings[0]
     if constraints is None:
-        return linear_fit("Least squares", Source(sample, rows, least_squares(rows, coding.intercept), request))
-    reduced, optimum = constrained_least_squares(rows, coding.intercept, *read_restrictions(constraints, coding.names))
-    return linear_fit("Constrained least squares", Source(sample, reduced, optimum, request, transformed="constrained"))
+        return linear_fit(
+            "Least squares", Source(sample, rows, least_squares(rows, coding.intercept), request)
+        )
+    reduced, optimum = constrained_least_squares(
+        rows, coding.intercept, *read_restrictions(constraints, coding.names)
+    )
+    return linear_fit(
+        "Constrained least squares", Source(sample, reduced, optimum, request, transformed="constrained")
+    )
 
 
 def lpm(X: Any, y: Any = None, **options: Unpack[LinearOptions]) -> Fit:
@@ -70,7 +89,9 @@ def lpm(X: Any, y: Any = None, **options: Unpack[LinearOptions]) -> Fit:
     coded, name = outcomes.binary(sample)
     rows = sample.rows(coded)
     optimum = _as_probabilities(rows, least_squares(rows, sample.codings[0].intercept))
-    return linear_fit("Linear probability model", Source(dataclasses.replace(sample, outcome=name), rows, optimum, request))
+    return linear_fit(
+        "Linear probability model", Source(dataclasses.replace(sample, outcome=name), rows, optimum, request)
+    )
 
 
 @kernel()
@@ -81,4 +102,6 @@ def _as_probabilities(rows: Rows, optimum: Optimum) -> Optimum:
     zeros, ones = present & (rows.y == 0), present & (rows.y == 1)
     binary = (zeros | ones | ~present).all() & zeros.any() & ones.any()
     facts = optimum.facts | {"n_outside": (rows.counts * outside).sum().astype(int)}
-    return dataclasses.replace(optimum, facts=facts, status=jnp.where(binary, optimum.status, int(Status.BAD_INPUT)))
+    return dataclasses.replace(
+        optimum, facts=facts, status=jnp.where(binary, optimum.status, int(Status.BAD_INPUT))
+    )

@@ -22,7 +22,9 @@ def _log(x: Array, less_one: Array | None = None) -> Array:
     for odd in range(19, 1, -2):
         series = square * (series + 2 / odd)
     value = exponent * math.log(2) + (2 * s + s * series)
-    return jnp.where((x > 0) & (x < jnp.inf), value, jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan)))
+    return jnp.where(
+        (x > 0) & (x < jnp.inf), value, jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
+    )
 
 
 @jax.custom_jvp

@@ -27,6 +27,10 @@ class Rows(NamedTuple):
     limits: Any = None  # the sign of each gap that separation has sent to infinity, else zero
     extra: Any = None  # whatever else one pass needs for each row
 
+    def less_offset(self) -> "Rows":
+        """Move the offset of a linear regression into its outcome."""
+        return self if self.offset is None else self._replace(y=self.y - self.offset, offset=None)
+
 
 def _first(tree: T) -> T:
     return jax.tree.map(lambda leaf: leaf[0], tree)
@@ -76,7 +80,9 @@ def map_rows(function: Callable[[Rows], T], rows: Rows) -> T:
 def unblock(blocked: Any, n: int | None = None) -> Any:
     """Turn `(blocks, ..., rows)` into `(..., n)`."""
     xp, blocked = namespace(blocked)
-    return xp.moveaxis(blocked, 0, -2).reshape(*blocked.shape[1:-1], len(blocked) * blocked.shape[-1])[..., :n]
+    return xp.moveaxis(blocked, 0, -2).reshape(*blocked.shape[1:-1], len(blocked) * blocked.shape[-1])[
+        ..., :n
+    ]
 
 
 def take(blocked: Any, positions: Array) -> Any:

@@ -103,5 +103,7 @@ def log_gumbel_cdf(x: Array) -> Array:
     low = x < -3
     rate = jnp.exp(jnp.minimum(x, 7))  # beyond which the result has underflowed
     # The series of log((1 - exp(-r)) / r) keeps the curvature that the direct form cancels away.
-    series = rate * (-1 / 2 + rate * (1 / 24 + rate**2 * (-1 / 2880 + rate**2 * (1 / 181440 - rate**2 / 9676800))))
+    series = rate * (
+        -1 / 2 + rate * (1 / 24 + rate**2 * (-1 / 2880 + rate**2 * (1 / 181440 - rate**2 / 9676800)))
+    )
     return jnp.where(low, x + series, log1mexp(jnp.where(low, 1, rate)))

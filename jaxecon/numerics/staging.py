@@ -58,7 +58,11 @@ def describe(value: Any) -> str:
         return _digest(value)
     if isinstance(value, (tuple, list)):
         return f"({','.join(map(describe, value))})"
-    if isinstance(value, (str, enum.Enum, type)) or not hasattr(value, "shape") or not hasattr(value, "__array__"):
+    if (
+        isinstance(value, (str, enum.Enum, type))
+        or not hasattr(value, "shape")
+        or not hasattr(value, "__array__")
+    ):
         return repr(value)
     if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
@@ -83,7 +87,9 @@ def _digest(jaxpr: Any) -> str:
         settings = {"call_jaxpr": step.params["call_jaxpr"]} if ruled else step.params
         rule = [step.params["call_jaxpr"].jaxpr.debug_info.func_name] if ruled else []
         parts = [f"{key}={describe(value)}" for key, value in sorted(settings.items())]
-        lines.append(" ".join([step.primitive.name, *rule, *parts, *map(name, [*step.invars, *step.outvars])]))
+        lines.append(
+            " ".join([step.primitive.name, *rule, *parts, *map(name, [*step.invars, *step.outvars])])
+        )
     lines.append(" ".join(map(name, jaxpr.outvars)))
     _digests[jaxpr] = hashlib.sha256("\n".join(lines).encode()).hexdigest()
     return _digests[jaxpr]

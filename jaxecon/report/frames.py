@@ -30,7 +30,9 @@ def tidy(result: Inference, level: float) -> Any:
     import pandas as pd
 
     if is_traced(result):
-        raise InputError("tidy() needs concrete numbers. Return the result from the transformed function first.")
+        raise InputError(
+            "tidy() needs concrete numbers. Return the result from the transformed function first."
+        )
     limits = np.asarray(result.confint(level))
     shape = limits.shape[:-1]
     *batch, term = np.indices(shape).reshape(len(shape), -1)
@@ -47,7 +49,14 @@ def publication_frame(result: Inference) -> Any:
     """Return the coefficient table under the names that the maketables package reads."""
     if np.ndim(result.coef) > 1:
         raise InputError("A table's column is one result. Index the batch: [fit[0], fit[1], ...].")
-    renamed = {"term": "Coefficient", "coef": "b", "stat": "t", "pvalue": "p", "lower": "ci95l", "upper": "ci95u"}
+    renamed = {
+        "term": "Coefficient",
+        "coef": "b",
+        "stat": "t",
+        "pvalue": "p",
+        "lower": "ci95l",
+        "upper": "ci95u",
+    }
     frame = tidy(result, 0.95).rename(columns=renamed).set_index("Coefficient")
     frame[["ci90l", "ci90u"]] = np.asarray(result.confint(0.9))
     return frame
@@ -73,11 +82,15 @@ def anova(fit: Fit) -> Any:
     if is_traced(fit) or source.transformed == "constrained":
         raise InputError("anova needs a concrete fit without constraints.")
     if fit.info.vcov_name != "classical":
-        raise InputError("anova's F tests assume the classical covariance. Use je.wald, or fit.with_vcov('classical').")
+        raise InputError(
+            "anova's F tests assume the classical covariance. Use je.wald, or fit.with_vcov('classical')."
+        )
     coding, keep = source.sample.codings[0], np.asarray(source.optimum.keep)
     # The working coordinates are triangular in the columns, so the Cholesky factor adds the columns in order.
     factor = np.linalg.cholesky(np.linalg.inv(np.asarray(source.optimum.bread)[np.ix_(keep, keep)]))
-    squares = pd.Series((np.asarray(source.optimum.theta)[keep] @ factor) ** 2, np.asarray(coding.terms)[keep])
+    squares = pd.Series(
+        (np.asarray(source.optimum.theta)[keep] @ factor) ** 2, np.asarray(coding.terms)[keep]
+    )
     grouped = squares.iloc[int(coding.intercept) :].groupby(level=0, sort=False)
     table = pd.DataFrame({"df": grouped.size(), "sum_sq": grouped.sum()})
     noise = np.abs(np.asarray(fit.coef)) <= np.asarray(fit.facts["noise"])

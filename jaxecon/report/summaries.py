@@ -13,7 +13,11 @@ from jaxecon.results.fit import Fit
 from jaxecon.results.test import Test
 
 _STATISTICS = {
-    "least squares": [("R-squared", "r2"), ("Adjusted R-squared", "r2_adj"), ("Residual std. error", "sigma")],
+    "least squares": [
+        ("R-squared", "r2"),
+        ("Adjusted R-squared", "r2_adj"),
+        ("Residual std. error", "sigma"),
+    ],
     "likelihood": [("Null log-likelihood", "loglik_null"), ("McFadden R-squared", "r2_mcfadden")],
     "objective": [("Objective", "objective")],
     "quantile": [("Sum of check losses", "objective"), ("Pseudo R-squared", "r2_pseudo")],
@@ -23,7 +27,9 @@ _STATISTICS = {
 def summarize(result: Any, level: float) -> Summary:
     """Return a concrete result's summary."""
     if is_traced(result):
-        raise InputError("A summary needs concrete numbers. Return the result from the transformed function first.")
+        raise InputError(
+            "A summary needs concrete numbers. Return the result from the transformed function first."
+        )
     return summary_of(result, level)
 
 
@@ -35,7 +41,9 @@ def summary_of(result: Any, level: float) -> Summary:
 def coefficient_grid(result: Inference, level: float, tested: bool = True) -> Grid:
     """Return estimates, standard errors, tests and intervals; only the ends of a very long table."""
     total = len(result.names)
-    shown = np.arange(total) if total <= MAX_ROWS or isinstance(result, Fit) else np.r_[:10, total - 10 : total]
+    shown = (
+        np.arange(total) if total <= MAX_ROWS or isinstance(result, Fit) else np.r_[:10, total - 10 : total]
+    )
     limits, letter = np.asarray(result.confint(level))[shown], "z" if result.df is None else "t"
     both = numbers(limits.T.ravel(), 4)
     columns = {
@@ -86,6 +94,8 @@ def _header(fit: Fit) -> Facts:
 def _footer(fit: Fit) -> Facts:
     wanted = [("Log-likelihood", "loglik"), *_STATISTICS[fit.info.family], ("AIC", "aic"), ("BIC", "bic")]
     pairs = [(label, number(getattr(fit, name))) for label, name in wanted if hasattr(fit, name)]
+    if hasattr(fit, "rho"):
+        pairs.append(("Autocorrelation", number(fit.rho)))
     if hasattr(fit, "n_outside"):
         pairs.append(("Fitted outside [0, 1]", count(fit.n_outside)))
     return Facts(pairs)
@@ -95,7 +105,9 @@ def describe_test(test: Test) -> str:
     """Return a test on one line."""
     degrees = test.df if isinstance(test.df, tuple) else () if test.df is None else (test.df,)
     symbol = test.symbol or ("F" if len(degrees) == 2 else "chi2")
-    arguments = f"({', '.join(f'{float(df):.10g}' if float(df) % 1 == 0 else f'{float(df):.1f}' for df in degrees)})"
+    arguments = (
+        f"({', '.join(f'{float(df):.10g}' if float(df) % 1 == 0 else f'{float(df):.1f}' for df in degrees)})"
+    )
     pvalue = probability(test.pvalue)
     return f"{symbol}{arguments * bool(degrees)} = {number(test.stat)}, p {'< ' + pvalue[1:] if '<' in pvalue else '= ' + pvalue}"
 
@@ -108,7 +120,11 @@ def _(fit: Fit, level: float) -> Summary:
     if len(shape) == 1 and fit.info.family == "quantile" and np.ptp(np.asarray(fit.tau)) > 0:
         return render(title, _header(fit[0]), *_quantile_process(fit), *notes)
     if shape:
-        return _batch(title, shape, ("Converged", f"{count(np.sum(np.asarray(fit.converged)))} of {count(np.prod(shape))}"))
+        return _batch(
+            title,
+            shape,
+            ("Converged", f"{count(np.sum(np.asarray(fit.converged)))} of {count(np.prod(shape))}"),
+        )
     if fit.info.family == "quantile":
         title += f", tau = {float(fit.tau):g}"
     tested = "overall" in fit.facts and not np.isnan(float(fit.facts["overall"]))
@@ -124,7 +140,10 @@ def _quantile_process(fit: Fit) -> list[Any]:
         part = slice(first, first + 5)
         rows: list[Any] = []
         for j, name in enumerate(fit.names):
-            rows += [(name, *(f"{v} " for v in numbers(coef[part, j]))), ("", *(f"({v})" for v in numbers(se[part, j], 4)))]
+            rows += [
+                (name, *(f"{v} " for v in numbers(coef[part, j]))),
+                ("", *(f"({v})" for v in numbers(se[part, j], 4))),
+            ]
         rows.append(("Pseudo R-squared", *(f"{number(v)} " for v in r2[part])))
         blocks.append(Grid(["tau", *(f"{tau:g} " for tau in taus[part])], rows))
     failed = ", ".join(f"{tau:g}" for tau in taus[~np.asarray(fit.converged)])
@@ -137,7 +156,12 @@ def _(estimates: Estimates, level: float) -> Summary:
     if np.ndim(estimates.coef) > 1:
         return _batch(title, np.shape(estimates.coef)[:-1])
     facts = Facts([("Observations", count(estimates.nobs)), ("Std. errors", estimates.vcov_name)])
-    return render(title, facts, coefficient_grid(estimates, level, estimates.tested), *getattr(estimates.details, "notes", ()))
+    return render(
+        title,
+        facts,
+        coefficient_grid(estimates, level, estimates.tested),
+        *getattr(estimates.details, "notes", ()),
+    )
 
 
 @summary_of.register

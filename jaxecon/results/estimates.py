@@ -57,7 +57,9 @@ class Inference(Displayed):
     def __getitem__(self, index: Any) -> Any:
         """Pick from a batch of results."""
         if np.ndim(self.coef) == 1:
-            raise TypeError(f"Only a batch of results can be indexed. Use .coef or .tidy() on one {type(self).__name__}.")
+            raise TypeError(
+                f"Only a batch of results can be indexed. Use .coef or .tidy() on one {type(self).__name__}."
+            )
         if isinstance(index, int) and not -len(self.coef) <= index < len(self.coef):
             raise IndexError(f"Index {index} is outside a batch of {len(self.coef)}.")
         return jax.tree.map(lambda leaf: leaf[index], self)

@@ -170,6 +170,11 @@ class Fit(Inference):
         return self._fact("n_outside")
 
     @property
+    def rho(self) -> Any:
+        """The errors' autocorrelation, in `fgls` with AR(1) errors."""
+        return self._fact("rho")
+
+    @property
     def tau(self) -> Any:
         """The quantile that was fitted."""
         return self._fact("tau")
@@ -226,7 +231,9 @@ class Fit(Inference):
 
     def _predictor(self, wanted: str) -> Any:
         if self.info.predictor is None:
-            raise InputError(f"{wanted} is not defined for this model ({self.info.title}): it has no mean function.")
+            raise InputError(
+                f"{wanted} is not defined for this model ({self.info.title}): it has no mean function."
+            )
         return self.info.predictor
 
     def with_vcov(self, vcov: Any) -> "Fit":
@@ -238,7 +245,9 @@ class Fit(Inference):
         if method == "wald":
             return super().confint(level)
         if method != "rank" or self.info.family != "quantile":
-            raise InputError(f"method={method!r} is not available: it is 'wald', or 'rank' for a quantile fit.")
+            raise InputError(
+                f"method={method!r} is not available: it is 'wald', or 'rank' for a quantile fit."
+            )
         return self.source("A rank interval").rank_interval(self, level)
 
     def anova(self) -> Any:

@@ -12,7 +12,18 @@ from jaxecon.results.estimates import Inference, check_level
 from jaxecon.results.test import Test
 
 MEASURES = ("mean", "bias", "sd", "rmse", "mean_se", "coverage", "rejection")
-_OTHER_COLUMNS = ("estimator", "term", "truth", "failed", "no_se", "rep", "estimate", "se", "pvalue", "converged")
+_OTHER_COLUMNS = (
+    "estimator",
+    "term",
+    "truth",
+    "failed",
+    "no_se",
+    "rep",
+    "estimate",
+    "se",
+    "pvalue",
+    "converged",
+)
 
 
 class Draws(NamedTuple):
@@ -31,7 +42,9 @@ class Draws(NamedTuple):
 
 def estimators(result: Any) -> Iterator[tuple[str, Draws]]:
     """Name each fit, test or array in what an experiment returned."""
-    whole = jax.tree_util.tree_flatten_with_path(result, lambda node: isinstance(node, Test) or hasattr(node, "coef"))
+    whole = jax.tree_util.tree_flatten_with_path(
+        result, lambda node: isinstance(node, Test) or hasattr(node, "coef")
+    )
     for path, node in whole[0]:
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         yield name or _default_name(node), _draws_of(node)
@@ -65,11 +78,15 @@ def true_values(truth: Any, point: dict[str, Any], estimator: str, draws: Draws)
     if truth is None or (isinstance(draws.source, Test) and not targeted):
         return unknown
     values = np.asarray(truth, float)
-    shape = np.shape(getattr(draws.source, "coef", draws.source.stat if isinstance(draws.source, Test) else draws.source))
+    shape = np.shape(
+        getattr(draws.source, "coef", draws.source.stat if isinstance(draws.source, Test) else draws.source)
+    )
     if values.size == len(unknown) or (values.ndim and values.shape == shape[-values.ndim :]):
         return np.resize(values, len(unknown))
     if targeted or hasattr(draws.source, "coef"):
-        raise InputError(f"truth has {values.size} values, but {estimator} has {len(unknown)}: {listing(draws.terms)}.")
+        raise InputError(
+            f"truth has {values.size} values, but {estimator} has {len(unknown)}: {listing(draws.terms)}."
+        )
     return unknown
 
 
@@ -88,7 +105,12 @@ def _root(square: float, its_error: float) -> tuple[float, float]:
 def _measures(estimate: np.ndarray, truth: float) -> dict[str, tuple[float, float]]:
     mean, count = _mean(estimate), len(estimate)
     variance = _mean((estimate - mean[0]) ** 2 * (count / (count - 1) if count > 1 else math.nan))
-    return {"mean": mean, "bias": _mean(estimate - truth), "sd": _root(*variance), "rmse": _root(*_mean((estimate - truth) ** 2))}
+    return {
+        "mean": mean,
+        "bias": _mean(estimate - truth),
+        "sd": _root(*variance),
+        "rmse": _root(*_mean((estimate - truth) ** 2)),
+    }
 
 
 def _rows(draws: Draws, truth: np.ndarray, level: float) -> Iterator[dict[str, Any]]:
@@ -102,9 +124,13 @@ def _rows(draws: Draws, truth: np.ndarray, level: float) -> Iterator[dict[str, A
         if se is not None and limits is not None:
             found["mean_se"] = _mean(se[with_se, j])
             if not np.isnan(truth[j]):
-                found["coverage"] = _mean(1.0 * ((limits[with_se, j, 0] <= truth[j]) & (truth[j] <= limits[with_se, j, 1])))
+                found["coverage"] = _mean(
+                    1.0 * ((limits[with_se, j, 0] <= truth[j]) & (truth[j] <= limits[with_se, j, 1]))
+                )
         if pvalue is not None:
-            found["rejection"] = _mean(1.0 * (pvalue[usable & ~np.isnan(pvalue[:, j]), j] < round(1 - level, 12)))
+            found["rejection"] = _mean(
+                1.0 * (pvalue[usable & ~np.isnan(pvalue[:, j]), j] < round(1 - level, 12))
+            )
         row: dict[str, Any] = {"term": term, "truth": truth[j]}
         for name in MEASURES:
             row[name], row[f"{name}_mcse"] = found.get(name, (math.nan, math.nan))
@@ -113,7 +139,9 @@ def _rows(draws: Draws, truth: np.ndarray, level: float) -> Iterator[dict[str, A
 
 def grid_columns(point: dict[str, Any]) -> dict[str, Any]:
     """Return a point's values by column name, which yields to the frame's own columns."""
-    return {f"grid_{name}" if name in MEASURES + _OTHER_COLUMNS else name: value for name, value in point.items()}
+    return {
+        f"grid_{name}" if name in MEASURES + _OTHER_COLUMNS else name: value for name, value in point.items()
+    }
 
 
 def table(points: Sequence[dict[str, Any]], results: Sequence[Any], truth: Any, level: float) -> Any:
@@ -126,8 +154,12 @@ def table(points: Sequence[dict[str, Any]], results: Sequence[Any], truth: Any, 
         for name, draws in estimators(result):
             values = true_values(truth, point, name, draws)
             rows += [grid_columns(point) | {"estimator": name} | row for row in _rows(draws, values, level)]
-    if isinstance(truth, Mapping) and (stray := set(truth) - {row[key] for row in rows for key in ("estimator", "term")}):
-        raise InputError(f"truth names {listing(sorted(map(str, stray)))}, which is neither an estimator nor a term.")
+    if isinstance(truth, Mapping) and (
+        stray := set(truth) - {row[key] for row in rows for key in ("estimator", "term")}
+    ):
+        raise InputError(
+            f"truth names {listing(sorted(map(str, stray)))}, which is neither an estimator nor a term."
+        )
     return pd.DataFrame(rows)
 
 
@@ -141,7 +173,11 @@ def long_frame(points: Sequence[dict[str, Any]], results: Sequence[Any]) -> Any:
             reps, count = draws.estimate.shape
             numbers = {"estimate": draws.estimate, "se": draws.read("se"), "pvalue": draws.read("pvalue")}
             columns = {key: [value] * (reps * count) for key, value in grid_columns(point).items()}
-            columns |= {"estimator": name, "rep": np.repeat(np.arange(reps), count), "term": list(draws.terms) * reps}  # type: ignore[dict-item]
+            columns |= {
+                "estimator": name,
+                "rep": np.repeat(np.arange(reps), count),
+                "term": list(draws.terms) * reps,
+            }  # type: ignore[dict-item]
             columns |= {key: np.nan if value is None else value.ravel() for key, value in numbers.items()}  # type: ignore[misc]
             frames.append(pd.DataFrame(columns | {"converged": draws.converged.ravel()}))
     return pd.concat(frames, ignore_index=True)

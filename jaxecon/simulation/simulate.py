@@ -77,7 +77,11 @@ def _points(grid: Any) -> tuple[list[dict[str, Any]], frozenset[str]]:
         raise InputError("grid must be a dict from argument names to lists of values.")
     axes = {}
     for name, values in (grid or {}).items():
-        if isinstance(values, (str, Mapping)) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
+        if (
+            isinstance(values, (str, Mapping))
+            or not isinstance(values, Iterable)
+            or getattr(values, "ndim", 1) == 0
+        ):
             raise InputError(f"grid[{name!r}] must be a list of values.")
         axes[name] = [v.item() if getattr(v, "ndim", 1) == 0 else v for v in values]
         if not axes[name]:
@@ -127,7 +131,9 @@ def _stage(experiment: Callable[..., Any], key: Any, reals: dict[str, Any]) -> t
     if not jax.tree.leaves(shapes):
         raise InputError("The experiment returns no arrays.")
     if not all(map(np.array_equal, legacy_state, np.random.get_state()[1:3])):  # type: ignore[index]
-        raise InputError("The experiment draws from numpy.random, which would give every replication the same draw. Use its key.")
+        raise InputError(
+            "The experiment draws from numpy.random, which would give every replication the same draw. Use its key."
+        )
     return function, jax.tree.structure(shapes)
 
 

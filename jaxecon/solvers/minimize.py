@@ -38,7 +38,10 @@ class Options:
 
     @staticmethod
     def checked(
-        method: str, tol: float | None, max_iter: int | None, methods: tuple[str, ...] = ("newton", "bhhh", "bfgs")
+        method: str,
+        tol: float | None,
+        max_iter: int | None,
+        methods: tuple[str, ...] = ("newton", "bhhh", "bfgs"),
     ) -> "Options":
         choose("method", method, methods)
         if tol is not None and not (isinstance(tol, (int, float)) and 0 < tol < 1):
@@ -66,14 +69,25 @@ def minimize(
     spent = jnp.int32(0)
     if options.method == "bhhh":
         near = newton(
-            objective.outer_product, start, free, rough, options.max_iter, convex=True, guarded=True, active=active
+            objective.outer_product,
+            start,
+            free,
+            rough,
+            options.max_iter,
+            convex=True,
+            guarded=True,
+            active=active,
         )
         start, spent = near.theta, near.n_iter
     elif options.method == "bfgs":
         local = objective.outer_product(start)
         root = jnp.nan_to_num(inverse_root(complete(local.hessian / local.unit, free))) * free
-        run = lbfgs(lambda theta: objective.value(theta) / local.unit, start, root, rough, options.max_iter, active)
+        run = lbfgs(
+            lambda theta: objective.value(theta) / local.unit, start, root, rough, options.max_iter, active
+        )
         start, spent = run.state, run.n_iter
     budget = options.max_iter - spent
-    found = newton(objective.newton, start, free, options.tol, budget, convex=convex, guarded=guarded, active=active)
+    found = newton(
+        objective.newton, start, free, options.tol, budget, convex=convex, guarded=guarded, active=active
+    )
     return found._replace(n_iter=found.n_iter + spent)

@@ -31,6 +31,7 @@ class Minimum(NamedTuple):
     hessian: Array
     status: Array
     n_iter: Array
+    reach: Array  # how far each coordinate had to move, at the start, to change the objective by its unit
 
 
 class _State(NamedTuple):
@@ -41,6 +42,7 @@ class _State(NamedTuple):
     decrement: Array
     length: Array
     first_curvature: Array
+    reach: Array
 
 
 def newton(
@@ -67,6 +69,7 @@ def newton(
         curvature = jnp.abs(jnp.diagonal(hessian))
         opening = jnp.isinf(state.value)
         first_curvature = jnp.where(opening, curvature, state.first_curvature)
+        reach = jnp.where(opening, jnp.sqrt(local.unit / curvature), state.reach)
 
         slack = tolerance(1e-13) * (jnp.abs(local.value) + local.unit)
         enough = state.value - 1e-4 * state.length * state.decrement + slack
@@ -85,17 +88,26 @@ def newton(
             singular |= inflation(hessian, metric) > len(start) + 1 / tolerance(1e-6)
             singular |= first_curvature @ jnp.diagonal(metric) > 1 / tolerance(1e-10)
 
-        moved = _State(theta, local.value, hessian, direction, decrement, jnp.ones_like(decrement), first_curvature)
+        moved = _State(
+            theta,
+            local.value,
+            hessian,
+            direction,
+            decrement,
+            jnp.ones_like(decrement),
+            first_curvature,
+            reach,
+        )
         state = select(accepted, moved, state._replace(length=_shorten(state, local.value)))
         return Step(state, state.value, accepted, accepted & stationary, accepted & singular)
 
     zero, zeros = jnp.zeros_like(start, shape=()), jnp.zeros_like(start)
-    opening = _State(start, zero + jnp.inf, jnp.diag(zeros), zeros, zero, zero, zeros)
+    opening = _State(start, zero + jnp.inf, jnp.diag(zeros), zeros, zero, zero, zeros, zeros)
     run = drive(advance, opening, max_iter, active)
     end = run.state
     step = jnp.where(run.status == Status.OK, end.direction, 0)
     value = end.value - jnp.where(run.status == Status.OK, end.decrement / 2, 0)
-    return Minimum(end.theta + step, step, value, end.hessian, run.status, run.n_iter)
+    return Minimum(end.theta + step, step, value, end.hessian, run.status, run.n_iter, end.reach)
 
 
 def _negligible(decrement: Array, previous: Array, unit: Array, size: Array, tol: Array | float) -> Array:

@@ -1,0 +1,1 @@
+"""What follows a fit: tests, marginal effects, diagnostics and the bootstrap."""

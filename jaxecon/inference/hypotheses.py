@@ -1,0 +1,268 @@
+"""Wald, likelihood-ratio and score tests, and the delta method."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxecon.data.restrictions import read_restrictions
+from jaxecon.engine.derived import estimates, over_batch, propagate, require_fit
+from jaxecon.engine.index_loss import IndexScorer
+from jaxecon.engine.nonlinear import CurveScorer
+from jaxecon.engine.rowwise import RowwiseScorer, rowwise_objective
+from jaxecon.errors import InputError, Status, listing
+from jaxecon.numerics.control import is_traced, kernel, namespace
+from jaxecon.numerics.linalg import inverse, mahalanobis
+from jaxecon.numerics.precision import real, tolerance
+from jaxecon.numerics.rows import Rows, sum_rows
+from jaxecon.results.estimates import Estimates
+from jaxecon.results.fit import Fit
+from jaxecon.results.test import Test
+
+
+def _linearized(fit: Fit, function: Callable[[Any], Any]) -> tuple[Any, Any, tuple[str, ...]]:
+    """Return a function's values at the estimate, its Jacobian, and names for the values."""
+    names: list[str] = []
+
+    def flat(coef: Array) -> tuple[Array, Array]:
+        value = function(coef)
+        parts = value if isinstance(value, Mapping) else {"": value}
+        arrays = {str(key): jnp.asarray(part, real()) for key, part in parts.items()}
+        names[:] = [f"{key}[{i}]" if a.ndim else key for key, a in arrays.items() for i in range(a.size)]
+        vector = jnp.concatenate([array.ravel() for array in arrays.values()])
+        return vector, vector
+
+    # A missing coefficient spoils only the values that depend on it.
+    coef = jnp.asarray(fit.coef)
+    jacobian, values = jax.jacfwd(flat, has_aux=True)(jnp.where(jnp.isnan(coef), 1, coef))
+    values = jnp.where(((jacobian != 0) & jnp.isnan(coef)).any(1), jnp.nan, values)
+    return values, jacobian, tuple(f"f{name}" if name[:1] in ("", "[") else name for name in names)
+
+
+@over_batch
+def delta(fit: Fit, function: Callable[[Any], Any]) -> Estimates:
+    """Estimate `function(fit.coef)` with delta-method standard errors. A dict of values names them.
+
+    >>> fit = je.ols("lwg ~ age + I(age**2)", je.datasets.mroz())
+    >>> je.delta(fit, lambda b: {"peak age": -b[1] / (2 * b[2])}).names
+    ('peak age',)
+    """
+    return estimates(fit, *_linearized(fit, function), "Delta method")
+
+
+@over_batch
+def wald(fit: Fit, restrictions: Any) -> Test:
+    """Test restrictions with the fit's own covariance: F in least squares, else chi-square.
+
+    They are text such as `"a + b = 1, c = 0"`, a pair `(R, r)`, or a function of `coef` that is zero under the null.
+
+    >>> fit = je.logit("lfp ~ k5 + k618 + age", je.datasets.mroz())
+    >>> je.wald(fit, "k5 = k618").df.item()
+    1
+    """
+    if callable(restrictions):
+        excess, jacobian, _ = _linearized(fit, restrictions)
+    else:
+        xp, (jacobian, target), coef = namespace(read_restrictions(restrictions, fit.names), fit.coef)
+        excess = xp.where(jacobian == 0, 0, jacobian * coef).sum(1) - target
+    loading, inner, df = propagate(fit, jacobian)
+    stat = _wald_statistic(excess, jacobian, loading, inner, fit.facts.get("noise"))
+    count = np.int64(len(jacobian))
+    if not is_traced(stat) and np.isnan(stat):
+        _explain_undefined(fit, np.asarray(jacobian))
+    if fit.info.family != "least squares":
+        return Test(stat, count, "Wald test")
+    xp, stat, df = namespace(stat, df)
+    return Test(stat / count, (count, df.min()), "Wald test")
+
+
+@kernel()
+def _wald_statistic(
+    excess: Array, jacobian: Array, loading: Array, inner: Array, noise: Array | None
+) -> Array:
+    # Orthonormal restrictions test the same thing, without the squared condition number of R V R'.
+    scale = jnp.sqrt(jnp.maximum(jnp.diagonal(inner), jnp.finfo(inner.dtype).tiny))
+    if len(loading) > len(inner):
+        return jnp.asarray(jnp.nan, inner.dtype)
+    q, r = jnp.linalg.qr((loading * scale).T)
+    independent = jnp.all(jnp.abs(jnp.diagonal(r)) > tolerance(1e-11) * jnp.linalg.norm(r, axis=0))
+    rotated = jax.scipy.linalg.solve_triangular(r, excess, trans=1)
+    stat = mahalanobis(rotated, q.T @ (inner / scale / scale[:, None]) @ q, jnp.ones(len(excess), bool))
+    if noise is not None:  # a perfect fit rejects for certain, unless the restrictions hold to rounding
+        rounding = jnp.all(jnp.abs(excess) <= jnp.abs(jacobian) @ noise)
+        stat = jnp.where(noise.any(), jnp.where(rounding, jnp.nan, jnp.inf), stat)
+    return jnp.where(independent, stat, jnp.nan)
+
+
+def _explain_undefined(fit: Fit, jacobian: np.ndarray) -> None:
+    lacking = (jacobian != 0).any(0) & np.isnan(np.asarray(fit.se))
+    if lacking.any():
+        terms = listing(name for name, flag in zip(fit.names, lacking, strict=True) if flag)
+        raise InputError(
+            f"The restrictions involve {terms}, for which the fit has no estimate or no standard error."
+        )
+    if not np.any(fit.facts.get("noise", 0)):
+        raise InputError(
+            "The restrictions are rank-deficient under this covariance: some are redundant or fixed by constraints, "
+            "they are not finite at the estimate, or there are more of them than clusters."
+        )
+
+
+def _nested(restricted: Fit, full: Fit, test: str) -> tuple[Any, Any]:
+    """Return the number of restrictions, and whether the two fits can be compared."""
+    for fit in (restricted, full):
+        require_fit(fit, test)
+        if not hasattr(fit, "loglik"):
+            raise InputError(
+                f"{test} needs a likelihood, which this model ({fit.info.title}) does not have. Use je.wald."
+            )
+    if restricted.info.family != full.info.family:
+        raise InputError(f"{test} cannot compare {restricted.info.title} with {full.info.title}.")
+    xp, first, second = namespace(*((f.nobs, f.facts["n_params"], f.status) for f in (restricted, full)))
+    df, same = second[1] - first[1], first[0] == second[0]
+    if restricted._source is not None and full._source is not None:
+        same = same & _same_rows(restricted._source, full._source)
+    if not is_traced(same) and not np.all(same):
+        raise InputError(
+            f"{test} needs two fits of the same outcome on the same rows with the same weights; these have "
+            f"{np.max(first[0])} and {np.max(second[0])} observations. Drop rows with missing values beforehand."
+        )
+    if xp is np and np.any(df <= 0):
+        raise InputError(f"{test} takes the restricted fit first, and it must have fewer free parameters.")
+    ended = [
+        (status == int(Status.OK)) | (status == int(Status.SEPARATED)) for status in (first[2], second[2])
+    ]
+    if xp is np and np.ndim(df) == 0 and not all(ended):
+        raise InputError(f"{test} needs two fits that converged.")
+    return df, same & (df > 0) & ended[0] & ended[1]
+
+
+def _same_rows(first: Any, second: Any) -> Any:
+    samples = first.sample, second.sample
+    if samples[0].n != samples[1].n:
+        return False
+    if all(s.kept is not None for s in samples) and len(samples[0].kept) == len(samples[1].kept):
+        if not np.array_equal(samples[0].kept, samples[1].kept):
+            return False
+
+    def identity(source: Any) -> list[Any]:
+        vectors = [
+            source.sample.vectors.get(name, np.ones(source.sample.n)) for name in ("weights", "freq_weights")
+        ]
+        return [*vectors, getattr(source.sample.y, "codes", source.sample.y)]
+
+    pairs = [
+        (a, b)
+        for a, b in zip(identity(first), identity(second), strict=True)
+        if a is not None and b is not None
+    ]
+    xp, pairs = namespace(pairs)
+    return xp.all(xp.stack([xp.all(a == b) for a, b in pairs]))
+
+
+def _refuse_pseudo_likelihood(fit: Fit, test: str) -> None:
+    if fit.info.family == "likelihood" and "weights" in fit.info.weighting.split():
+        raise InputError(f"{test} is not valid under sampling weights. Use je.wald.")
+    if not fit.info.vcov_name.startswith(("classical", "expected", "outer")):
+        raise InputError(
+            f"{test} assumes the likelihood is right, but the fit's covariance is {fit.info.vcov_name}. "
+            "Use je.wald, or compare fits with vcov='classical'."
+        )
+
+
+def lr_test(restricted: Fit, full: Fit) -> Test:
+    """Compare two nested fits on the same rows: `2 (loglik of full - loglik of restricted)` is chi-square.
+
+    >>> mroz = je.datasets.mroz()
+    >>> je.lr_test(je.logit("lfp ~ k5", mroz), je.logit("lfp ~ k5 + age + wc", mroz)).df.item()
+    2
+    """
+    df, comparable = _nested(restricted, full, "lr_test")
+    _refuse_pseudo_likelihood(full, "lr_test")
+    xp, low, high, comparable = namespace(restricted.loglik, full.loglik, comparable)
+    nested = high - low >= -tolerance(1e-9) * (1 + xp.abs(low))
+    if xp is np and np.ndim(nested) == 0 and not nested:
+        raise InputError("The restricted fit has the higher likelihood, so the models are not nested.")
+    return Test(
+        xp.where(comparable & nested, xp.maximum(2 * (high - low), 0), xp.nan), df, "Likelihood-ratio test"
+    )
+
+
+def score_test(restricted: Fit, full: Fit) -> Test:
+    """Test a restriction by the full model's score and observed information at the restricted estimate.
+
+    The full model must reproduce the restricted one: by its columns for a regression, and by coefficient names,
+    the absent ones being zero, for `nls` and `mle`.
+
+    >>> mroz = je.datasets.mroz()
+    >>> test = je.score_test(je.logit("lfp ~ k5", mroz), je.logit("lfp ~ k5 + age + wc", mroz))
+    """
+    df, comparable = _nested(restricted, full, "score_test")
+    _refuse_pseudo_likelihood(full, "score_test")
+    small, large = restricted.source("score_test"), full.source("score_test")
+    if full.info.structure is not None:
+        point = _by_name(restricted, full)
+    else:
+        if restricted.info.predictor.model != full.info.predictor.model:
+            raise InputError(f"score_test cannot compare {restricted.info.title} with {full.info.title}.")
+        rows = _on_layout(small.rows, small.sample.layout, large.sample.layout)
+        point = _reproduce(small.optimum.scorer, rows, large.optimum.scorer, large.rows, large.optimum.keep)
+    least_squares = full.info.family == "least squares"
+    stat, value = _score_statistic(large.optimum.scorer, large.rows, large.optimum.keep, point, least_squares)
+    xp, stat, value, target, comparable = namespace(stat, value, restricted.objective, comparable)
+    nested = xp.abs(value - target) <= tolerance(1e-7) * xp.abs(target)
+    if xp is np and not nested:
+        raise InputError("The full model cannot reproduce the restricted fit, so the models are not nested.")
+    return Test(xp.where(comparable & nested, stat, xp.nan), df, "Score test")
+
+
+def _by_name(restricted: Fit, full: Fit) -> Any:
+    if stray := set(restricted.names) - set(full.names):
+        raise InputError(
+            f"The full model has no coefficient {listing(sorted(stray))}, so the models are not nested."
+        )
+    placing = np.array([[name == other for other in restricted.names] for name in full.names], real())
+    return placing @ restricted.coef
+
+
+def _on_layout(rows: Rows, old: Any, new: Any) -> Rows:
+    return rows if old == new else jax.tree.map(lambda leaf: new.pack(old.unpack(leaf), leaf.dtype), rows)
+
+
+@kernel()
+def _reproduce(small: IndexScorer, small_rows: Rows, large: IndexScorer, rows: Rows, keep: Array) -> Array:
+    """Return the full model's working coefficients that give the restricted fit's gaps."""
+
+    def term(block: Rows) -> tuple[Array, Array]:
+        view = large.loss.view(block)
+        wanted = small.loss.gaps(small.loss.view(block.extra).at(small.theta), block.extra)
+        shortfall = (wanted - large.loss.gaps(view.at(large.theta), block)) * block.weights
+        design = large.loss.gap_design(block) if large.loss.basis is None else view.dense()
+        return jnp.einsum("cpn,cqn->pq", design * block.weights, design), jnp.einsum(
+            "cpn,cn->p", design, shortfall
+        )
+
+    moments, target = sum_rows(term, rows._replace(extra=small_rows))
+    return large.theta + inverse(moments, keep) @ target
+
+
+@kernel("least_squares")
+def _score_statistic(
+    scorer: Any, rows: Rows, keep: Array, point: Array, least_squares: bool
+) -> tuple[Array, Array]:
+    """Return the statistic, and the full model's objective at the point."""
+    if isinstance(scorer, CurveScorer):
+        moved = CurveScorer(scorer.function, point, scorer.rotation)
+        value, gradient, hessian = sum_rows(moved.gauss_newton, rows)
+    else:
+        own = (
+            rowwise_objective(scorer.loss, rows, True)
+            if isinstance(scorer, RowwiseScorer)
+            else scorer.loss.objective(rows)
+        )
+        value, gradient, hessian, _ = own.newton(point)
+    stat = mahalanobis(gradient, hessian, keep)
+    return (stat * rows.counts.sum() / (2 * value), 2 * value) if least_squares else (stat, value)

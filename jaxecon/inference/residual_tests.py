@@ -1,0 +1,286 @@
+"""Specification tests for linear least squares. With precision weights they apply to the weighted residuals."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxecon.data.matrix import pack_matrix, read_matrix
+from jaxecon.data.sample import PerRow
+from jaxecon.data.table import Table
+from jaxecon.engine.derived import require_fit
+from jaxecon.engine.index_loss import IndexScorer
+from jaxecon.engine.least_squares import least_squares
+from jaxecon.engine.optimum import infer
+from jaxecon.engine.requests import time_order
+from jaxecon.errors import InputError, Status, choose, whole_number
+from jaxecon.numerics.control import is_traced, kernel, namespace, ratio
+from jaxecon.numerics.linalg import inverse, mahalanobis
+from jaxecon.numerics.rows import Rows, map_rows, mean, take
+from jaxecon.results.display import derived
+from jaxecon.results.fit import Fit
+from jaxecon.results.test import Test
+
+MAX_AUXILIARY_COLUMNS = 2000
+
+
+def _regression(fit: Fit, test: str) -> tuple[Any, Rows]:
+    """Return the source, and rows holding the centered regressors and the residuals."""
+    require_fit(fit, test)
+    source = fit.source(test)
+    if fit.info.family != "least squares" or not isinstance(source.optimum.scorer, IndexScorer):
+        raise InputError(f"{test} applies to linear least squares, not to this model ({fit.info.title}).")
+    if not is_traced(fit) and np.any(fit.facts["noise"]):
+        raise InputError(f"{test} is undefined for a perfect fit, whose residuals are only rounding.")
+    return source, _residual_rows(source.optimum.scorer, source.rows, fit.status, fit.facts["noise"])
+
+
+@kernel()
+def _residual_rows(scorer: IndexScorer, rows: Rows, status: Array, noise: Array) -> Rows:
+    def parts(block: Rows) -> tuple[Array, Array]:
+        design = scorer.loss.view(block).designs[0]
+        return design, block.less_offset().y - scorer.theta @ design
+
+    design, residual = map_rows(parts, rows)
+    residual = jnp.where((status == Status.BAD_INPUT) | noise.any(), jnp.nan, residual)
+    return Rows((design,), residual, rows.weights, rows.counts)
+
+
+def _standardized(rows: Rows) -> Rows:
+    """Fold the precision weights into the regressors and residuals."""
+    root = jnp.sqrt(jnp.where(rows.counts > 0, ratio(rows.weights, rows.counts), 1)) * (rows.counts > 0)
+    return Rows((rows.X[0] * root[:, None],), rows.y * root, rows.counts, rows.counts)
+
+
+@kernel("products")
+def _variance_regression(rows: Rows, regressors: Array, products: bool) -> Rows:
+    regressors = jnp.concatenate([jnp.ones_like(regressors[:, :1]), regressors], 1)
+    if products:
+        first, second = np.triu_indices(regressors.shape[1])
+        regressors = regressors[:, first] * regressors[:, second]
+    return Rows((regressors,), _standardized(rows).y ** 2, rows.counts, rows.counts)
+
+
+def _variance_test(auxiliary: Rows, name: str, studentize: bool = True) -> Test:
+    found = least_squares(auxiliary, True)
+    xp, facts, rank, status, counts, y = namespace(
+        found.facts, found.rank, found.status, auxiliary.counts, auxiliary.y
+    )
+    if xp is np and rank == 1:
+        raise InputError(f"The {name} needs a regressor besides the intercept.")
+    n, explained = counts.sum(), facts["tss"] - facts["rss"]
+    stat = n * explained / facts["tss"] if studentize else explained / (2 * ((counts * y).sum() / n) ** 2)
+    return Test(xp.where(status == int(Status.OK), stat, xp.nan), rank - 1, name)
+
+
+def breusch_pagan(fit: Fit, regressors: Any = None, *, studentize: bool = True) -> Test:
+    """Test for a variance that depends on the fit's regressors, or on `regressors`, an array for the rows used.
+
+    The default is Koenker's `n R²`, as in R; `studentize=False` is the original form, which assumes normal errors.
+
+    >>> float(je.breusch_pagan(je.ols("foodexp ~ income", je.datasets.engel())).pvalue) < 1e-20
+    True
+    """
+    source, rows = _regression(fit, "breusch_pagan")
+    sample, design = source.sample, rows.X[0][:, int(source.has_intercept()) :]
+    if regressors is not None:
+        table = Table(n=sample.n)
+        table.index = None if sample.table.index is None else sample.table.index[sample.used()]
+        design = pack_matrix(sample.layout, *read_matrix(regressors, False, table)[:2])
+    return _variance_test(_variance_regression(rows, design, False), "Breusch-Pagan test", studentize)
+
+
+def white(fit: Fit) -> Test:
+    """Test for heteroskedasticity in the regressors, their squares and their products, leaving out redundant ones.
+
+    >>> je.white(je.ols("foodexp ~ income", je.datasets.engel())).df.item()
+    2
+    """
+    source, rows = _regression(fit, "white")
+    design = rows.X[0][:, int(source.has_intercept()) :]
+    size = (design.shape[1] + 1) * (design.shape[1] + 2) // 2
+    if size > MAX_AUXILIARY_COLUMNS or (
+        size >= source.sample.n and "freq_weights" not in source.sample.vectors
+    ):
+        raise InputError(
+            f"White's test needs {size:,} columns here, which is too many. Use je.breusch_pagan."
+        )
+    return _variance_test(_variance_regression(rows, design, True), "White test")
+
+
+def _in_time_order(fit: Fit, time: Any, test: str) -> tuple[Rows, Array, Any]:
+    """Return one block of rows in time order, their periods, and whether those are valid."""
+    source, rows = _regression(fit, test)
+    sample = source.sample
+    if "freq_weights" in sample.vectors:
+        raise InputError(f"{test} cannot use freq_weights: repeated rows would share one period.")
+    known = source.request.per_row().get("time") or sample.given.get("time")
+    argument = known if time is None else PerRow(time, "period")
+    order, periods, valid = time_order(None if argument is None else sample.vector(argument, "time"), sample)
+    return _ordered(rows, order), periods, valid
+
+
+@kernel()
+def _ordered(rows: Rows, order: Array) -> Rows:
+    return jax.tree.map(lambda leaf: leaf[None], take(_standardized(rows), order))
+
+
+@kernel("lags")
+def _with_lagged_residuals(rows: Rows, periods: Array, lags: int) -> Rows:
+    residual, periods = rows.y[0], jnp.where(rows.counts[0] > 0, periods, jnp.inf)
+    wanted = periods - jnp.arange(1, lags + 1)[:, None]
+    place = jnp.searchsorted(periods, wanted)
+    lagged = jnp.where((periods[place] == wanted) & (rows.counts[0] > 0), residual[place], 0)
+    return rows._replace(X=(jnp.concatenate([rows.X[0], lagged[None]], 1),))
+
+
+def breusch_godfrey(fit: Fit, lags: int = 1, *, time: Any = None) -> Test:
+    """Test for autocorrelation up to `lags` by `n R²`. Residuals before the sample or in a gap count as zero.
+
+    >>> test = je.breusch_godfrey(je.ols("foodexp ~ income", je.datasets.engel()), lags=2)
+    """
+    lags = whole_number("lags", lags, 1)
+    rows, periods, valid = _in_time_order(fit, time, "breusch_godfrey")
+    if lags > MAX_AUXILIARY_COLUMNS or lags + rows.X[0].shape[1] >= fit._source.sample.n:
+        raise InputError(f"lags={lags} is too many for {fit._source.sample.n} rows.")
+    found = least_squares(_with_lagged_residuals(rows, periods, lags), False)
+    xp, facts, rank, own_rank, n, valid = namespace(
+        found.facts, found.rank, fit._source.optimum.rank, fit.nobs, valid
+    )
+    return Test(
+        xp.where(valid, n * (1 - facts["rss"] / facts["tss"]), xp.nan),
+        rank - own_rank,
+        "Breusch-Godfrey test",
+    )
+
+
+def durbin_watson(fit: Fit, *, time: Any = None, alternative: str = "greater") -> Test:
+    """Test for first-order autocorrelation: positive by default, or `"less"` or `"two-sided"`.
+
+    The p-value is from the beta distribution with the statistic's exact mean and variance under normal errors.
+
+    >>> round(float(je.durbin_watson(je.ols("foodexp ~ income", je.datasets.engel())).stat), 3)
+    1.411
+    """
+    choose("alternative", alternative, ("greater", "less", "two-sided"))
+    rows, periods, valid = _in_time_order(fit, time, "durbin_watson")
+    stat, below = _durbin_watson(rows, periods, fit._source.optimum.keep, valid)
+    xp, below = namespace(below)
+    pvalue = {"greater": below[0], "less": below[1], "two-sided": 2 * xp.minimum(*below)}[alternative]
+    return Test(stat, None, f"Durbin-Watson test, alternative: {alternative}", pvalue, "DW")
+
+
+@kernel()
+def _durbin_watson(
+    rows: Rows, periods: Array, keep: Array, valid: Array
+) -> tuple[Array, tuple[Array, Array]]:
+    """With `D` the differences of adjacent periods and `A = D'D`, the moments need only traces of `MA` and `(MA)²`."""
+    design, residual = rows.X[0][0], rows.y[0]
+    linked = 1.0 * ((jnp.diff(periods) == 1) & (rows.counts[0, 1:] > 0))
+    stat = jnp.where(valid, jnp.square(jnp.diff(residual)) @ linked / (residual @ residual), jnp.nan)
+    steps = jnp.diff(design) * linked
+    curved = jnp.diff(jnp.pad(steps, ((0, 0), (1, 1))))
+    bread = inverse(design @ design.T, keep)
+    explained = bread @ (steps @ steps.T)
+    first = 2 * linked.sum() - jnp.trace(explained)
+    second = 4 * linked.sum() + 2 * linked[1:] @ linked[:-1] - 2 * jnp.vdot(bread, curved @ curved.T)
+    second += jnp.vdot(explained, explained.T)
+    df = rows.counts.sum() - keep.sum()
+    center = first / df
+    variance = 2 * (second - first * center) / (df * (df + 2))
+    total = center * (4 - center) / variance - 1
+    a, b = jax.lax.stop_gradient((total * center / 4, total * (1 - center / 4)))
+    # The continued fraction converges too slowly where the beta is already normal.
+    z = (stat - center) / jnp.sqrt(variance)
+    large, betainc = total > 1e5, jax.scipy.special.betainc
+    tails = (
+        (betainc(a, b, stat / 4), jax.scipy.special.ndtr(z)),
+        (betainc(b, a, 1 - stat / 4), jax.scipy.special.ndtr(-z)),
+    )
+    return stat, tuple(jnp.where(large, normal, beta) for beta, normal in tails)  # type: ignore[return-value]
+
+
+def reset(fit: Fit, power: int = 3) -> Test:
+    """Ramsey's test of functional form: add powers 2 to `power` of the fitted values, under the fit's covariance.
+
+    >>> je.reset(je.ols("foodexp ~ income", je.datasets.engel())).df[0].item()
+    2
+    """
+    if whole_number("power", power, 2) > 10:
+        raise InputError(f"power must be at most 10, not {power}.")
+    source, rows = _regression(fit, "reset")
+    if source.transformed:
+        raise InputError(f"reset applies to ols without constraints, not to this model ({fit.info.title}).")
+    auxiliary = _with_powers(rows, source.rows.y, power, source.has_intercept())
+    found = least_squares(auxiliary, source.has_intercept())
+    inferred = infer(source.request.resolve(source.sample)[0], auxiliary, found, 0, True)
+    stat, count = _added_columns(found, inferred.working_covariance, power - 1)
+    if not is_traced(count) and int(count) == 0:
+        raise InputError(
+            "reset is undefined here: the regressors already span the powers of the fitted values."
+        )
+    return Test(stat, (count, inferred.fields["df"][-1]), "RESET test")
+
+
+@kernel("power", "intercept")
+def _with_powers(rows: Rows, y: Array, power: int, intercept: bool) -> Rows:
+    fitted = y - rows.y
+    # With an intercept, powers about any point span the same space, and those about the mean are far from collinear.
+    fitted = fitted - mean(rows, fitted) if intercept else fitted
+    fitted = jnp.where(rows.weights > 0, fitted, 0) / jnp.sqrt(mean(rows, fitted**2))
+    return rows._replace(
+        X=(jnp.concatenate([rows.X[0], *(fitted[:, None] ** p for p in range(2, power + 1))], 1),)
+    )
+
+
+@kernel("added")
+def _added_columns(found: Any, covariance: Array, added: int) -> tuple[Array, Array]:
+    tested = found.keep & (jnp.arange(len(found.keep)) >= len(found.keep) - added)
+    stat = mahalanobis(found.theta, covariance, tested) / tested.sum()
+    return jnp.where(found.status == Status.OK, stat, jnp.nan), tested.sum()
+
+
+def jarque_bera(fit: Fit) -> Test:
+    """Test the residuals for normality by their skewness and kurtosis.
+
+    >>> je.jarque_bera(je.ols("foodexp ~ income", je.datasets.engel())).df.item()
+    2
+    """
+    return Test(_jarque_bera(_regression(fit, "jarque_bera")[1]), np.int64(2), "Jarque-Bera test")
+
+
+@kernel()
+def _jarque_bera(rows: Rows) -> Array:
+    rows = _standardized(rows)
+    deviation = rows.y - mean(rows, rows.y)
+    deviation /= jnp.sqrt(mean(rows, deviation**2))
+    return rows.counts.sum() * (mean(rows, deviation**3) ** 2 / 6 + (mean(rows, deviation**4) - 3) ** 2 / 24)
+
+
+@derived
+def vif(fit: Fit) -> Any:
+    """Return `1 / (1 - R²)` of each regressor on the others, in the order of `fit.names` after the intercept.
+
+    Without an intercept the R² is uncentered. A dropped column gets infinity.
+
+    >>> je.vif(je.ols("lwg ~ age + inc", je.datasets.mroz())).shape
+    (2,)
+    """
+    require_fit(fit, "vif")
+    source = fit.source("vif")
+    if not source.sample.codings or source.sample.designs[0].ndim != 3:
+        raise InputError(f"vif needs a model with regressors, not this one ({fit.info.title}).")
+    intercept = source.sample.codings[0].intercept
+    design = source.rows.X[0] if source.transformed == "whitened" else source.sample.designs[0]
+    rows = Rows((design,), source.rows.weights, source.rows.weights, source.rows.counts)
+    return _inflation_factors(rows, least_squares(rows, intercept), intercept)
+
+
+@kernel("intercept")
+def _inflation_factors(rows: Rows, found: Any, intercept: bool) -> Array:
+    loss = found.scorer.loss if intercept else found.scorer.loss.uncentered()
+    squares = map_rows(lambda block: jnp.square(loss.gap_design(block)[0]) @ block.weights, rows).sum(0)
+    factors = squares * ((found.to_coef @ found.bread) * found.to_coef).sum(1)
+    return jnp.where(found.collinear, jnp.inf, factors)[int(intercept) :]

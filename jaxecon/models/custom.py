@@ -1,0 +1,271 @@
+"""Estimators defined by the user's own function."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypedDict, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxecon.covariance.independent import ROBUST
+from jaxecon.data.layout import Layout
+from jaxecon.data.parameters import Structure, flatten
+from jaxecon.data.records import pack_records, read_array, read_records
+from jaxecon.data.sample import PerRow, Sample
+from jaxecon.data.table import Table
+from jaxecon.engine.derived import estimates, over_batch, usable_coef
+from jaxecon.engine.nonlinear import curve, fit_curve, linearize
+from jaxecon.engine.prediction import with_new_outcome
+from jaxecon.engine.requests import LEAST_SQUARES, LIKELIHOOD, Request
+from jaxecon.engine.rowwise import RowwiseScorer, minimize_rowwise
+from jaxecon.engine.source import Source, conclude
+from jaxecon.errors import InputError, Status, choose
+from jaxecon.models.common import check_options
+from jaxecon.numerics.control import is_traced, kernel
+from jaxecon.numerics.precision import real
+from jaxecon.numerics.rows import Rows, map_rows
+from jaxecon.numerics.staging import Staged, stage
+from jaxecon.results.display import derived
+from jaxecon.results.estimates import Estimates
+from jaxecon.results.fit import Fit, Info
+from jaxecon.solvers.minimize import Options
+
+
+class CustomOptions(TypedDict, total=False):
+    weights: Any
+    freq_weights: Any
+    vcov: Any
+    method: str
+    tol: float | None
+    max_iter: int | None
+
+
+def mestimate(loss: Callable[..., Any], start: Any, *data: Any, **options: Unpack[CustomOptions]) -> Fit:
+    """Minimize the sum of `loss(params, *row)`, a smooth JAX function of one row of each array in `data`.
+
+    `start` is an array or a dict of arrays, whose keys name the coefficients. The covariance is the sandwich,
+    `"HC0"` by default: the inverse Hessian alone is right only for a likelihood.
+
+    >>> y = je.datasets.engel().foodexp
+    >>> je.mestimate(lambda p, y: (y - p["mean"]) ** 2, {"mean": 0.0}, y).names
+    ('mean',)
+    """
+    return _fit_rowwise(loss, start, data, options, likelihood=False)
+
+
+def mle(loglik: Callable[..., Any], start: Any, *data: Any, **options: Unpack[CustomOptions]) -> Fit:
+    """Maximize the sum of `loglik(params, *row)`, a smooth JAX function of one row of each array in `data`.
+
+    `start` is an array or a dict of arrays, whose keys name the coefficients.
+
+    >>> y = je.datasets.engel().foodexp
+    >>> fit = je.mle(lambda p, y: jnp.log(p["rate"]) - p["rate"] * y, {"rate": 1.0}, y)
+    >>> round(1 / float(fit.params["rate"]), 2)
+    624.15
+    """
+    return _fit_rowwise(loglik, start, data, options, likelihood=True)
+
+
+def nls(f: Callable[..., Any], start: Any, X: Any, y: Any, **options: Unpack[CustomOptions]) -> Fit:
+    """Minimize `sum w (y - f(params, X))²`. The function gets many rows at once, and treats each on its own.
+
+    `start` is an array or a dict of arrays. The default method is `"lm"`, Levenberg-Marquardt, and the classical
+    covariance is `s² inv(J'J)`.
+
+    >>> engel = je.datasets.engel()
+    >>> fit = je.nls(lambda p, x: p["a"] * x ** p["b"], {"a": 1, "b": 1}, engel.income, engel.foodexp)
+    """
+    request, solver = _settings(options, LEAST_SQUARES, "classical", ("lm", "newton", "bhhh", "bfgs"))
+    theta, structure = flatten(start)
+    sample, (regressors, outcome) = _read((X, y), ("X", "y"), options, request, theta)
+    if np.shape(outcome) not in ((sample.n,), (sample.n, 1)):
+        raise InputError(f"y must be a vector, but has shape {np.shape(outcome)}.")
+    function, integers = _stage_curve(f, structure, regressors, sample.layout)
+    name = getattr(y, "name", None)
+    sample = dataclasses.replace(sample, outcome=name if isinstance(name, str) else "y")
+    sample = dataclasses.replace(sample, designs=(pack_records(sample.layout, regressors, integers),))
+    response = pack_records(sample.layout, outcome.reshape(-1), False)
+    rows = sample.rows(np.zeros(sample.n))._replace(y=response)
+    if sample.live() is not None:
+        rows = rows._replace(X=(pack_records(sample.layout, regressors, integers, sample.live()),))
+
+    optimum = fit_curve(function, rows, theta, solver, is_traced(function, rows, theta))
+    _refuse_bad_start(optimum, "f", lambda: sample.layout.unpack(_curve_values(function, theta, rows)))
+    plan, vcov_name = request.resolve(sample)
+    predictor = CurvePredictor(f, structure)
+    info = Info(
+        "Nonlinear least squares",
+        sample.outcome,
+        structure.names(),
+        "least squares",
+        predictor,
+        vcov_name,
+        sample.weighting(),
+        structure,
+    )
+    return conclude(info, Source(sample, rows, optimum, request), plan)
+
+
+def _settings(
+    options: Any, words: tuple[str, ...], default: str, methods: tuple[str, ...]
+) -> tuple[Request, Options]:
+    check_options(options, CustomOptions)
+    request = Request(default if options.get("vcov") is None else options["vcov"], words)
+    return request, Options.checked(
+        options.get("method", methods[0]), options.get("tol"), options.get("max_iter"), methods
+    )
+
+
+def _read(
+    data: Any, names: Any, options: Any, request: Request, theta: Any
+) -> tuple[Sample, tuple[Any, ...]]:
+    weights = {name: PerRow(options.get(name)) for name in ("weights", "freq_weights")}
+    sample, arrays = read_records(data, names, weights | request.per_row(), theta)
+    if len(theta) > sample.n and "freq_weights" not in sample.vectors:
+        raise InputError(f"There are {len(theta)} parameters and only {sample.n} rows.")
+    return sample, arrays
+
+
+def _stage_on(
+    function: Callable[..., Any], size: int, arrays: Any, leading: tuple[int, ...]
+) -> tuple[Staged, Any, bool]:
+    """Stage on floats, which cannot overflow; on integers only if the function needs them, as it does to index."""
+
+    def attempt(integers: bool) -> tuple[Staged, Any, bool]:
+        def example(array: Any) -> Any:
+            dtype = jax.dtypes.canonicalize_dtype(int) if integers and array.dtype.kind in "iu" else real()
+            return jax.ShapeDtypeStruct((*leading, *array.shape[1:]), dtype)
+
+        return *stage(
+            function, jax.ShapeDtypeStruct((size,), real()), jax.tree.map(example, arrays)
+        ), integers
+
+    try:
+        return attempt(False)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        raise InputError(
+            "The function must be written with jax.numpy and jnp.where, not NumPy, math or `if`."
+        ) from error
+    except (TypeError, IndexError):
+        if not any(leaf.dtype.kind in "iu" for leaf in jax.tree.leaves(arrays)):
+            raise
+        return attempt(True)
+
+
+def _stage_curve(f: Callable[..., Any], structure: Structure, X: Any, layout: Layout) -> tuple[Staged, bool]:
+    def function(theta: Array, X: tuple[Any]) -> Array:
+        values = jnp.asarray(f(structure.unflatten(theta), X[0]), real())
+        if values.shape not in ((), (layout.size,), (layout.size, 1)):
+            raise InputError(
+                "f(params, X) must return one value for each row of X, using no other data by row."
+            )
+        return jnp.broadcast_to(values.reshape(-1), (layout.size,))
+
+    staged, _, integers = _stage_on(function, structure.size, (X,), (layout.size,))
+    return staged, integers
+
+
+def _fit_rowwise(
+    function: Callable[..., Any], start: Any, data: tuple[Any, ...], options: Any, likelihood: bool
+) -> Fit:
+    default = "HC0" if not likelihood else "classical" if options.get("weights") is None else "HC1"
+    request, solver = _settings(
+        options, LIKELIHOOD if likelihood else ROBUST, default, ("newton", "bhhh", "bfgs")
+    )
+    theta, structure = flatten(start)
+    sample, arrays = _read(data, [f"data[{i}]" for i in range(len(data))], options, request, theta)
+
+    def loss(theta: Array, row: tuple[Any, ...]) -> Array:
+        value = jnp.asarray(function(structure.unflatten(theta), *row), real())
+        if value.size != 1:
+            raise InputError(
+                f"The function must return one number for one row, but returned shape {value.shape}."
+            )
+        return -value.reshape(()) if likelihood else value.reshape(())
+
+    staged, _, integers = _stage_on(loss, len(theta), arrays, ())
+    sample = dataclasses.replace(sample, designs=pack_records(sample.layout, arrays, integers, sample.live()))
+    rows = sample.rows(())
+    optimum = minimize_rowwise(staged, rows, theta, solver, likelihood, is_traced(staged, rows, theta))
+    what = "The log-likelihood" if likelihood else "The loss"
+    _refuse_bad_start(
+        optimum, what, lambda: sample.layout.unpack(map_rows(RowwiseScorer(staged, theta).values, rows))
+    )
+    plan, vcov_name = request.resolve(sample)
+    title, family = ("Maximum likelihood", "likelihood") if likelihood else ("M-estimate", "objective")
+    info = Info(title, "", structure.names(), family, None, vcov_name, sample.weighting(), structure)
+    return conclude(info, Source(sample, rows, optimum, request), plan)
+
+
+def _refuse_bad_start(optimum: Any, what: str, values: Callable[[], Any]) -> None:
+    if not is_traced(optimum) and int(optimum.status) == Status.BAD_INPUT:
+        bad = ~np.isfinite(values())
+        if bad.any():
+            raise InputError(
+                f"{what} is not finite at start, in {bad.sum()} rows, the first at position {bad.argmax()}."
+            )
+        raise InputError(f"{what} has derivatives that are not finite at start.")
+
+
+@kernel()
+def _curve_values(function: Staged, coef: Array, rows: Rows) -> Array:
+    return map_rows(lambda block: curve(function, coef, block), rows)
+
+
+@kernel()
+def _curve_jacobian(function: Staged, coef: Array, rows: Rows) -> tuple[Array, Array]:
+    return map_rows(lambda block: linearize(function, coef, block), rows)
+
+
+@dataclasses.dataclass(frozen=True)
+class CurvePredictor:
+    """Predictions of a nonlinear regression."""
+
+    f: Callable[..., Any] = dataclasses.field(compare=False)
+    structure: Structure
+
+    def outcomes(self) -> tuple[str, ...]:
+        return ()
+
+    def _inputs(self, fit: Fit, new: Any, kind: str, options: dict[str, Any]) -> tuple[Layout, Staged, Rows]:
+        choose("kind", kind, ("response",))
+        if options:
+            raise InputError(f"{next(iter(options))}= does not apply to predictions from this model.")
+        if new is None:
+            source = fit.source("Predicting on the fitted sample")
+            return (
+                source.sample.layout,
+                source.optimum.scorer.function,
+                source.rows._replace(X=source.sample.designs),
+            )
+        table = Table()
+        X = read_array(new, "new", table, finite=False)
+        layout = Layout.choose(table.n or 0, 1, padded=not is_traced(X))
+        function, integers = _stage_curve(self.f, self.structure, X, layout)
+        ones = layout.pack(np.ones(layout.n))
+        return layout, function, Rows((pack_records(layout, X, integers),), None, ones, ones)
+
+    def predict(self, fit: Fit, new: Any, kind: str, **options: Any) -> Any:
+        layout, function, rows = self._inputs(fit, new, kind, options)
+        return over_batch(
+            derived(lambda fit: layout.unpack(_curve_values(function, _curve_coef(fit), rows)))
+        )(fit)
+
+    def predictions(self, fit: Fit, new: Any, kind: str, **options: Any) -> Estimates:
+        interval, weights = options.pop("interval", "confidence"), options.pop("weights", None)
+        layout, function, rows = self._inputs(fit, new, kind, options)
+
+        @over_batch
+        def predictions(fit: Fit) -> Estimates:
+            jacobian, values = map(layout.unpack, _curve_jacobian(function, _curve_coef(fit), rows))
+            found = estimates(fit, values, jacobian.T, range(layout.n), "Predictions", tested=False)
+            return with_new_outcome(found, fit, interval, weights, new, in_sample=new is None)
+
+        return predictions(fit)
+
+
+def _curve_coef(fit: Fit) -> Any:
+    # Zero stands in for no parameter of a nonlinear function.
+    return fit.coef if fit._source is None else usable_coef(fit)
