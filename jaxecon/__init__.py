@@ -14,6 +14,7 @@ from jaxecon.inference.binary import (
 )
 from jaxecon.inference.hypotheses import delta, lr_test, score_test, wald
 from jaxecon.inference.margins import margins
+from jaxecon.inference.quantile import across_taus, equal_slopes
 from jaxecon.inference.residual_tests import (
     breusch_godfrey,
     breusch_pagan,
@@ -24,12 +25,19 @@ from jaxecon.inference.residual_tests import (
     white,
 )
 from jaxecon.models.binary import cloglog, logit, loglog, probit
+from jaxecon.models.censored import interval, tobit, truncated
+from jaxecon.models.count import hurdle, negbin, poisson, zero_inflated
 from jaxecon.models.custom import mestimate, mle, nls
 from jaxecon.models.gls import fgls, gls
 from jaxecon.models.linear import lpm, ols
+from jaxecon.models.nominal import conditional_logit, multinomial_logit
+from jaxecon.models.ordered import ordered_logit, ordered_probit
+from jaxecon.models.penalized import elastic_net, lasso, ridge
+from jaxecon.models.quantile import lad, quantile
 from jaxecon.numerics.precision import enable_x64
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit
+from jaxecon.results.path import Path
 from jaxecon.results.test import Test
 from jaxecon.simulation.simulate import simulate
 from jaxecon.simulation.study import Study
@@ -42,21 +50,30 @@ __all__ = [
     "EstimationWarning",
     "Fit",
     "InputError",
+    "Path",
     "Status",
     "Study",
     "Test",
+    "across_taus",
     "andrews",
     "breusch_godfrey",
     "breusch_pagan",
     "classification",
     "cloglog",
+    "conditional_logit",
     "datasets",
     "delta",
     "durbin_watson",
+    "elastic_net",
+    "equal_slopes",
     "fgls",
     "gls",
     "hosmer_lemeshow",
+    "hurdle",
+    "interval",
     "jarque_bera",
+    "lad",
+    "lasso",
     "logit",
     "loglog",
     "losses",
@@ -65,20 +82,30 @@ __all__ = [
     "margins",
     "mestimate",
     "mle",
+    "multinomial_logit",
+    "negbin",
     "nls",
     "odds_ratios",
     "ols",
+    "ordered_logit",
+    "ordered_probit",
     "outcome_summary",
     "plots",
+    "poisson",
     "probit",
+    "quantile",
     "random",
     "reset",
+    "ridge",
     "roc",
     "score_test",
     "simulate",
+    "tobit",
+    "truncated",
     "vif",
     "wald",
     "white",
+    "zero_inflated",
 ]
 
 enable_x64()

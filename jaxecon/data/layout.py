@@ -1,7 +1,6 @@
 """Copy data into blocks of rows on the device."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -13,17 +12,13 @@ import psutil
 
 from jaxecon.errors import InputError
 from jaxecon.numerics.control import is_traced
+from jaxecon.numerics.parallel import cores
 from jaxecon.numerics.precision import real
 from jaxecon.numerics.rows import unblock
 
 MAX_COLUMNS = 10_000
 _BLOCK = 2048
 _ALIGNMENT = 64  # bytes; JAX takes a host buffer without copying only at this alignment
-
-
-def cores() -> int:
-    """Count the cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def check_size(n: int, columns: int, wide: bool, culprit: str = "", observations: int | None = None) -> None:

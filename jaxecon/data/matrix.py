@@ -74,7 +74,9 @@ def _as_matrix(array: Any, name: str) -> Any:
     return array[:, None] if array.ndim == 1 else array
 
 
-def read_matrix(X: Any, intercept: bool, table: Table | None = None) -> tuple[MatrixCoding, Any, Table]:
+def read_matrix(
+    X: Any, intercept: bool, table: Table | None = None, prefix: str = "x"
+) -> tuple[MatrixCoding, Any, Table]:
     """Return the coding, the regressors as an `(n, k)` array or a list of columns, and a table of the rows."""
     name = "X"
     X = X if table is None else table.reindexed(X, name)
@@ -82,7 +84,7 @@ def read_matrix(X: Any, intercept: bool, table: Table | None = None) -> tuple[Ma
         own = Table(X)
         values: Any = [_numeric_column(own, label) for label in own.names]
         variables = [
-            str(label) if isinstance(label, str) else f"x{i + 1}" for i, label in enumerate(own.names)
+            str(label) if isinstance(label, str) else f"{prefix}{i + 1}" for i, label in enumerate(own.names)
         ]
         coding = MatrixCoding(tuple(variables), tuple(own.names), intercept)
     else:
@@ -90,7 +92,7 @@ def read_matrix(X: Any, intercept: bool, table: Table | None = None) -> tuple[Ma
         values = _as_matrix(columns.raw_array(own.reindexed(X, name), name), name)
         own.n, label = len(values), getattr(X, "name", None)
         named = isinstance(label, str) and label != "" and values.shape[1] == 1
-        variables = [str(label)] if named else [f"x{i + 1}" for i in range(values.shape[1])]
+        variables = [str(label)] if named else [f"{prefix}{i + 1}" for i in range(values.shape[1])]
         coding = MatrixCoding(tuple(variables), None, intercept)
     if table is not None and own.n != table.n:
         raise InputError(

@@ -6,8 +6,10 @@ import numpy as np
 
 from jaxecon.data import columns
 from jaxecon.data.sample import Sample
-from jaxecon.errors import InputError, listing
+from jaxecon.errors import InputError, listing, whole_number
 from jaxecon.numerics.control import is_traced
+
+MAX_LEVELS = 200
 
 
 def continuous(sample: Sample) -> Any:
@@ -38,3 +40,55 @@ def binary(sample: Sample) -> tuple[Any, str]:
     if np.ptp(sample.observed(y)) == 0:
         raise InputError(f"The outcome {sample.outcome} is constant, so there is nothing to explain.")
     return y, name
+
+
+def count(sample: Sample, whole: bool = True) -> Any:
+    """Return an outcome that is not negative, nor always zero, and is `whole` if asked."""
+    y = continuous(sample)
+    if not is_traced(y):
+        require(
+            sample, y, (y >= 0) & ((y == np.rint(y)) | (not whole)), "a count" if whole else "at least zero"
+        )
+        if not sample.observed(y).any():
+            raise InputError(f"The outcome {sample.outcome} is always zero, so there is nothing to explain.")
+    return y
+
+
+def levelled(sample: Sample, levels: Any, ordered: bool) -> tuple[Any, tuple[str, ...]]:
+    """Return the outcome as codes from zero, and the levels' names. `levels` is their count, their values, or None."""
+    y, name = sample.y, sample.outcome
+    if levels is not None:
+        levels = list(range(whole_number("levels", levels, 2))) if np.ndim(levels) == 0 else list(levels)
+    if is_traced(y):
+        if levels is None:
+            raise InputError(
+                f"The outcome {name} is traced, so it must be codes from 0 and needs levels=, their count."
+            )
+        return y, tuple(map(_level_name, levels))
+    import pandas as pd
+
+    if columns.is_labels(y):
+        present = list(columns.in_use(sample.observed(y)).categories)
+        declared = y.ordered or not isinstance(present[0], str) or not y.categories.is_monotonic_increasing
+        if ordered and levels is None and not declared:
+            raise InputError(
+                f"The outcome {name} is text, which has no order. List its values from lowest to highest in levels=, "
+                "or make it a pandas Categorical with ordered=True."
+            )
+    else:
+        present = sorted(pd.unique(sample.observed(y)))
+    levels = present if levels is None else levels
+    if not 2 <= len(levels) <= MAX_LEVELS:
+        raise InputError(
+            f"The outcome {name} has {len(levels):,} levels, and must have from 2 to {MAX_LEVELS}."
+        )
+    if len(set(levels)) < len(levels) or set(levels) != set(present):
+        odd = listing(map(_level_name, set(levels) ^ set(present))) or "a repeated level"
+        raise InputError(
+            f"levels must list each value of {name} once, and no other, but they differ by {odd}."
+        )
+    return np.maximum(pd.Index(levels).get_indexer(y), 0).astype(np.float64), tuple(map(_level_name, levels))
+
+
+def _level_name(level: Any) -> str:
+    return f"{level:.15g}" if isinstance(level, float) else str(level)

@@ -73,6 +73,18 @@ class Sample:
         live = self.live()
         return column if live is None or is_traced(live) else column[live]
 
+    def total_weights(self) -> Any:
+        """Return the product of both kinds of weight."""
+        return self.vectors.get("weights", 1.0) * self.vectors.get("freq_weights", np.ones(self.n))
+
+    def nobs(self) -> Any:
+        """Count the observations."""
+        live = self.live()
+        _, counts, live = namespace(
+            self.vectors.get("freq_weights", np.ones(self.n)), True if live is None else live
+        )
+        return (counts * live).sum().astype(int)
+
     def weighting(self) -> str:
         return " and ".join(name for name in ("weights", "freq_weights") if name in self.vectors)
 
@@ -188,7 +200,7 @@ def _read_arrays(
             f"The formula {also!r} needs a formula for the main model too. With arrays, pass a matrix."
         )
     if also is not None:
-        matrices.append(read_matrix(also, True, table)[:2])
+        matrices.append(read_matrix(also, True, table, "z")[:2])
     name = getattr(y, "name", None)
     name = name if isinstance(name, str) and name else "y"
     outcome = columns.normalize(table.aligned(y, name), name)

@@ -13,9 +13,9 @@ from jaxecon.engine.indices import Indices, row_derivatives, row_slopes
 from jaxecon.engine.model import Model
 from jaxecon.numerics.basis import Basis, centered, find_center, orthogonalize, shear, triangular_factor
 from jaxecon.numerics.control import rarely, shadow
-from jaxecon.numerics.linalg import inverse
+from jaxecon.numerics.linalg import gram, inverse
 from jaxecon.numerics.precision import real
-from jaxecon.numerics.rows import Rows, repeated_sum, weigh
+from jaxecon.numerics.rows import Rows, repeated_sum, unblock, weigh
 from jaxecon.solvers.driver import implicit
 from jaxecon.solvers.minimize import Objective
 from jaxecon.solvers.newton import Local
@@ -54,7 +54,7 @@ class IndexLoss:
         loss = IndexLoss.centered_on(model, rows._replace(weights=rows.extra.sum(1)))
 
         def columns(block: Rows) -> Array:
-            return jnp.concatenate(list(loss.gap_design(block) * jnp.sqrt(block.extra)[:, None]), axis=1)
+            return unblock(loss.gap_design(block) * jnp.sqrt(block.extra)[:, None])
 
         factor = triangular_factor(columns, len(allowed), rows)
         return dataclasses.replace(loss, basis=orthogonalize(factor, loss.shear(rows), allowed, may_drop))
@@ -120,8 +120,7 @@ class IndexLoss:
         """Return the gaps, offset and limits included."""
         gaps = self.model.gaps(indices, block.y) if self.basis is None else indices
         if block.offset is not None:
-            others = sum(self.model.widths()) - 1
-            gaps += self.model.gaps(jnp.pad(block.offset[None], ((0, others), (0, 0))), block.y)
+            gaps += self.model.gaps(self.model.offset_loading()[:, None] * block.offset, block.y)
         return gaps if block.limits is None else jnp.where(block.limits == 0, gaps, LIMIT * block.limits)
 
     def row_loss(self, block: Rows) -> Callable[[Array], Array]:
@@ -129,7 +128,7 @@ class IndexLoss:
 
     def objective(self, rows: Rows) -> Objective:
         """Return the weighted sum of losses, with its derivatives by the chain rule through the indices."""
-        total, unit = repeated_sum(self.view, rows, Indices.for_reuse), rows.weights.sum()
+        total, unit = repeated_sum(self.view, rows, Indices.for_reuse), self.model.unit(rows)
 
         def value(theta: Array) -> Array:
             return total(lambda view, block: weigh(block.weights, self.row_loss(block)(view.at(theta))).sum())
@@ -143,12 +142,19 @@ class IndexLoss:
 
         def local(theta: Array, observed: bool) -> Local:
             def term(view: Indices, block: Rows) -> tuple[Array, Array, Array]:
-                values, slopes, curvatures = row_derivatives(self.row_loss(block), view.at(theta))
-                curvatures = curvatures if observed else slopes * slopes[:, None]
+                # Indices that share coefficients may be many, so their Hessian is taken along the design instead.
+                design = view.stacked()
+                along = None if design is None else design.swapaxes(0, 1)
+                values, slopes, curvatures = row_derivatives(self.row_loss(block), view.at(theta), along)
+                if not observed:
+                    curvatures = slopes * (slopes if along is None else view.scores(slopes))[:, None]
                 values, slopes, curvatures = (
                     weigh(block.weights, part) for part in (values, slopes, curvatures)
                 )
-                return values.sum(), view.gradient(slopes), view.hessian(curvatures)
+                hessian = (
+                    view.hessian(curvatures) if along is None else next(view.parts()).collect(curvatures)
+                )
+                return values.sum(), view.gradient(slopes), hessian
 
             return Local(*total(term), unit)
 
@@ -175,17 +181,20 @@ class IndexScorer:
 
     def outer_product(self, block: Rows, multiplier: Array) -> Array:
         view, slopes = self._slopes(block)
+        if view.stacked() is not None:
+            return gram(view.scores(slopes), multiplier)
         return view.hessian(slopes * slopes[:, None] * multiplier)
 
     def information(self, block: Rows) -> tuple[Array, Array]:
         """Use the expected curvature where the model knows it, as R's working weights do, else the observed."""
         loss, view = self.loss, self.loss.view(block)
         gaps = loss.gaps(view.at(self.theta), block)
-        curvatures = loss.model.expected_curvature(gaps, block.y)
-        if curvatures is None:
-            curvatures = row_derivatives(lambda gaps: loss.model.loss(gaps, block.y), gaps)[2]
         design = loss.gap_design(block) if loss.basis is None else view.dense()
-        return design, (weigh(block.weights, curvatures)[:, :, None] * design).sum(1)
+        curvatures = loss.model.expected_curvature(gaps, block.y)
+        if curvatures is not None:
+            return design, weigh(block.weights, (curvatures[:, :, None] * design).sum(1))
+        bent = row_derivatives(lambda gaps: loss.model.loss(gaps, block.y), gaps, design.swapaxes(0, 1))[2]
+        return design, weigh(block.weights, bent.swapaxes(0, 1))
 
 
 def attach_derivatives(

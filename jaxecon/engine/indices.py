@@ -34,10 +34,7 @@ class Part(NamedTuple):
     def collect(self, values: Array) -> Array:
         """Return `spread(values)` summed over rows, as one matrix product."""
         if self.design.ndim == 3:
-            return sum(
-                (against(design, values[..., j, :]) for j, design in enumerate(self.design)),
-                jnp.zeros((), values.dtype),
-            )
+            return jax.vmap(against, (0, -2))(self.design, values).sum(0)
         return against(self.design, values).reshape(*values.shape[:-2], -1)
 
     def hessian(self, curvatures: Array) -> Array:
@@ -104,8 +101,14 @@ class Indices(NamedTuple):
         order = range(len(parts))
         return jnp.block([[blocks[i, j] if i >= j else blocks[j, i].T for j in order] for i in order])
 
+    def stacked(self) -> Array | None:
+        """Return the design if it is the only one and its indices share their coefficients."""
+        return self.designs[0] if len(self.designs) == 1 and self.designs[0].ndim == 3 else None
+
     def dense(self) -> Array:
         """Return the map as an array, `(m, p, rows)`."""
+        if (design := self.stacked()) is not None:
+            return design
         count, rows = sum(self.widths), self.designs[0].shape[-1]
         identity = jnp.eye(count, dtype=self.designs[0].dtype)
         return self.scores(jnp.broadcast_to(identity[:, :, None], (count, count, rows)))
@@ -117,14 +120,20 @@ def row_slopes(loss: Callable[[Array], Array], indices: Array) -> tuple[Array, A
     return pull_back(jnp.ones_like(values))[0], values
 
 
-def row_derivatives(loss: Callable[[Array], Array], indices: Array) -> tuple[Array, Array, Array]:
-    """Return each row's loss and its first and second derivatives, `(rows,)`, `(m, rows)` and `(m, m, rows)`."""
+def row_derivatives(
+    loss: Callable[[Array], Array], indices: Array, directions: Array | None = None
+) -> tuple[Array, Array, Array]:
+    """Return each row's loss and its first and second derivatives: `(rows,)`, `(m, rows)` and `(m, m, rows)`.
+
+    Given `(r, m, rows)` directions, the last is the Hessian times each of them.
+    """
 
     def along(direction: Array) -> tuple[Array, Array, Array]:
-        tangent = jnp.zeros_like(indices) + direction[:, None]
+        tangent = jnp.zeros_like(indices) + direction
         slopes, curvatures, values = jax.jvp(
             lambda u: row_slopes(loss, u), (indices,), (tangent,), has_aux=True
         )
         return values, slopes, curvatures
 
-    return jax.vmap(along, out_axes=(None, None, 0))(jnp.eye(len(indices), dtype=indices.dtype))
+    directions = jnp.eye(len(indices), dtype=indices.dtype)[:, :, None] if directions is None else directions
+    return jax.vmap(along, out_axes=(None, None, 0))(directions)

@@ -14,7 +14,7 @@ from jaxecon.errors import Status
 from jaxecon.losses import squared
 from jaxecon.numerics.basis import Basis
 from jaxecon.numerics.compensated import exact_dot, exact_sum
-from jaxecon.numerics.control import is_traced, kernel, rarely, ratio, shadow, tie
+from jaxecon.numerics.control import is_traced, kernel, rarely, ratio, shadow, tie, while_loop
 from jaxecon.numerics.linalg import complete, gram, inflation, inverse
 from jaxecon.numerics.logarithm import log
 from jaxecon.numerics.precision import epsilon, tolerance
@@ -31,7 +31,7 @@ class Linear(Model):
     def loss(self, gaps: Array, y: Array) -> Array:
         return squared(gaps[0], y) / 2
 
-    def predict(self, kind: str, indices: Array, ancillary: Array, setting: Any) -> Array:
+    def predict(self, kind: str, indices: Array, coef: Array, setting: Any) -> Array:
         return indices[0]
 
 
@@ -148,7 +148,7 @@ def _by_qr(rows: Rows) -> Solution:
         )
 
     first = (to_raw @ (bread @ moments), jnp.zeros((), moments.dtype), jnp.int32(0), jnp.asarray(True))
-    coef, rss, _, _ = lax.while_loop(lambda state: state[-1], refine, tie(first, rows))
+    coef, rss, _, _ = while_loop(lambda state: state[-1], refine, first, rows)
     return Solution(loss, loss.from_raw(coef, rows), coef, complete(hessian, keep), rss, Spread.of(rows))
 
 

@@ -18,7 +18,7 @@ from jaxecon.engine.source import Source, conclude
 from jaxecon.errors import InputError, Status
 from jaxecon.numerics.control import is_traced, kernel, tie
 from jaxecon.numerics.precision import real, tolerance
-from jaxecon.numerics.rows import Rows, map_rows
+from jaxecon.numerics.rows import Rows, map_rows, weigh
 from jaxecon.results.fit import Fit, Info
 from jaxecon.solvers.minimize import Options
 from jaxecon.solvers.newton import newton
@@ -34,6 +34,7 @@ def fit_likelihood(
     *,
     scale: Any = None,
     predictor: Any = None,
+    response: Any = None,
 ) -> Fit:
     """Maximize the likelihood of `rows`, the packed sample. `scale` is passed to the model's `natural`."""
     names = model.names(tuple(coding.names for coding in sample.codings))
@@ -53,9 +54,10 @@ def fit_likelihood(
     rows = rows._replace(limits=found.limits)
     optimum = _optimum(rows, found._replace(limits=None), intercepts, scale, traced)
 
+    response = None if response is None else sample.layout.pack(response)
     predictor = predictor or Predictor.of(model, sample)
     info = Info(model.title, sample.outcome, names, "likelihood", predictor, vcov_name, sample.weighting())
-    return conclude(info, Source(sample, rows, optimum, request), plan)
+    return conclude(info, Source(sample, rows, optimum, request, response, problem=scale), plan)
 
 
 def read_start(start: Any, size: int) -> Any:
@@ -94,10 +96,12 @@ def _optimum(rows: Rows, found: Search, intercepts: tuple[bool, ...], scale: Any
         status = jnp.where(limited.any() & (status != Status.BAD_INPUT), int(Status.SEPARATED), status)
         unbounded = unbounded & ~at_boundary & limited.any()
 
+    constant = model.constant(rows.y)
+    constant = 0 if constant is None else weigh(rows.weights, constant).sum()
     slopes = _slope_mask(model, rows, intercepts, len(keep))
     facts = {
-        "loglik": -value,
-        "loglik_null": -_null_loss(model, rows._replace(limits=None), intercepts, traced),
+        "loglik": -value - constant,
+        "loglik_null": -_null_loss(model, rows._replace(limits=None), intercepts, traced) - constant,
         "n_params": found.independent.sum(),
         "total_weight": rows.weights.sum(),
     }
@@ -114,7 +118,7 @@ def _optimum(rows: Rows, found: Search, intercepts: tuple[bool, ...], scale: Any
         bread=bread,
         keep=keep,
         rank=found.independent.sum(),
-        objective=value,
+        objective=value + constant,
         status=status,
         n_iter=minimum.n_iter,
         facts=facts,

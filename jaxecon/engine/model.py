@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxecon.numerics.rows import Rows
@@ -35,9 +36,29 @@ class Model:
         """Return the intercepts to start from, an array for each design, and then the raw ancillary parameters."""
         raise NotImplementedError
 
-    def predict(self, kind: str, indices: Array, ancillary: Array, setting: Any) -> Array:
+    def predict(self, kind: str, indices: Array, coef: Array, setting: Any) -> Array:
         """Return a prediction other than the index: `(rows,)`, or `(outcomes, rows)`."""
         raise NotImplementedError
+
+    def constant(self, y: Any) -> Array | None:
+        """Return the part of each row's loss that `loss` leaves out because no parameter affects it."""
+        return None
+
+    def unit(self, rows: Rows) -> Array:
+        """Return the scale of the summed loss's curvature, against which convergence is judged."""
+        return rows.weights.sum()
+
+    def offset_loading(self) -> np.ndarray:
+        """Return how much of the offset each index gets."""
+        return np.eye(sum(self.widths()))[0]
+
+    def curvature_bound(self, slopes: Array) -> Array | None:
+        """Bound the curvature in each gap, which spares a model with many gaps their whole Hessian."""
+        return None
+
+    def least_loss(self, y: Any) -> Array | float:
+        """Return each row's loss under a perfect fit, which a deviance is measured from."""
+        return 0.0
 
     def supports(self, y: Any) -> Array:
         """Say for each row whether its outcome is possible."""
@@ -84,7 +105,3 @@ class Model:
     def bounded_mean(self) -> Any:
         """Return the response as an increasing function of one index, if its range is bounded."""
         return None
-
-    def for_prediction(self, kind: str, options: dict[str, Any]) -> "Model":
-        """Return the model to predict with, removing from `options` any that configure it."""
-        return self

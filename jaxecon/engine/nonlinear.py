@@ -1,21 +1,21 @@
-"""Nonlinear least squares."""
+"""Nonlinear least squares. The rows are one unpadded block, so the user's function sees exactly its data."""
 
-import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxecon.engine.least_squares import gaussian_facts
+from jaxecon.engine.index_loss import IndexLoss, IndexScorer
+from jaxecon.engine.least_squares import Linear, gaussian_facts
 from jaxecon.engine.optimum import Optimum
 from jaxecon.engine.rowwise import has_valid_weights
 from jaxecon.errors import Status
 from jaxecon.numerics.basis import orthogonalize, triangular_factor
-from jaxecon.numerics.control import kernel, ratio, tie
+from jaxecon.numerics.control import kernel, tie
 from jaxecon.numerics.linalg import against, gram, inverse
 from jaxecon.numerics.precision import epsilon
-from jaxecon.numerics.rows import Rows, sum_rows
+from jaxecon.numerics.rows import Rows
 from jaxecon.numerics.staging import Staged
 from jaxecon.solvers.driver import implicit
 from jaxecon.solvers.levenberg import levenberg_marquardt
@@ -23,83 +23,60 @@ from jaxecon.solvers.minimize import Objective, Options, minimize
 from jaxecon.solvers.newton import Local
 
 
-def curve(function: Staged, theta: Array, block: Rows) -> Array:
-    """Evaluate the user's function, which takes rows on the first axis, on one block."""
-    return function(theta, jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), block.X))[0]
+@kernel()
+def curve(function: Staged, theta: Array, X: Any) -> Array:
+    """Evaluate the user's function, which takes rows on the first axis, on packed regressors."""
+    return function(theta, jax.tree.map(lambda leaf: jnp.moveaxis(leaf[0], -1, 0), X))[0]
 
 
-def linearize(function: Staged, theta: Array, block: Rows) -> tuple[Array, Array]:
-    """Return the function's Jacobian, `(p, rows)`, and its values."""
-    identity = jnp.eye(len(theta), dtype=theta.dtype)
-    values, jacobian = jax.vmap(
-        lambda v: jax.jvp(lambda t: curve(function, t, block), (theta,), (v,)), out_axes=(None, 0)
-    )(identity)
-    return jacobian, values
+@kernel()
+def curve_jacobian(function: Staged, theta: Array, X: Any) -> tuple[Array, Array]:
+    """Return the function's values and its Jacobian, `(p, rows)`."""
+
+    def along(direction: Array) -> tuple[Array, Array]:
+        return jax.jvp(lambda theta: curve(function, theta, X), (theta,), (direction + 0 * theta,))
+
+    return jax.vmap(along, out_axes=(None, 0))(jnp.eye(len(theta), dtype=theta.dtype))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class CurveScorer:
-    """The regression linearized at the estimate, in coordinates that make its Jacobian orthonormal."""
-
-    function: Staged
-    coef: Array
-    rotation: Array
-
-    def _regression(self, block: Rows) -> tuple[Array, Array]:
-        jacobian, values = linearize(self.function, self.coef, block)
-        return self.rotation.T @ jacobian, (values - block.y) * block.weights
-
-    def scores(self, block: Rows) -> Array:
-        design, residual = self._regression(block)
-        return design * residual
-
-    def outer_product(self, block: Rows, multiplier: Array) -> Array:
-        design, residual = self._regression(block)
-        return gram(design, residual**2 * multiplier)
-
-    def gauss_newton(self, block: Rows) -> tuple[Array, Array, Array]:
-        """Return half the squares, their gradient and `J'WJ`."""
-        design, residual = self._regression(block)
-        return ratio(residual, block.weights) @ residual / 2, design @ residual, gram(design, block.weights)
-
-    def information(self, block: Rows) -> tuple[Array, Array]:
-        design = self._regression(block)[0][None]
-        return design, design * block.weights
+@kernel()
+def linearized(function: Staged, theta: Array, rows: Rows) -> Rows:
+    """Return the regression of the residuals on the Jacobian."""
+    values, jacobian = curve_jacobian(function, theta, rows.X)
+    live = rows.weights > 0
+    return rows._replace(X=(jnp.where(live, jacobian, 0)[None],), y=jnp.where(live, rows.y - values, 0))
 
 
 def _objective(function: Staged, rows: Rows) -> Objective:
+    weights = rows.weights[0]
+
     def value(theta: Array) -> Array:
-        return sum_rows(
-            lambda block: jnp.square(curve(function, theta, block) - block.y) @ block.weights / 2, rows
-        )
+        return jnp.square(jnp.where(weights > 0, rows.y[0] - curve(function, theta, rows.X), 0)) @ weights / 2
 
     def local(theta: Array, observed: bool) -> Local:
-        def term(block: Rows) -> tuple[Array, Array]:
-            jacobian, values = linearize(function, theta, block)
-            return against(jacobian, (values - block.y) * block.weights), gram(jacobian, block.weights)
-
-        gradient, gauss_newton = sum_rows(term, rows)
-        return Local(
-            value(theta), gradient, jax.hessian(value)(theta) if observed else gauss_newton, 2 * value(theta)
-        )
+        linear = linearized(function, theta, rows)
+        jacobian, residual = linear.X[0][0], linear.y[0]
+        hessian = jax.jacfwd(jax.jacfwd(value))(theta) if observed else gram(jacobian, weights)
+        squares = jnp.square(residual) @ weights
+        return Local(squares / 2, -against(jacobian, weights * residual), hessian, squares)
 
     return Objective(value, jax.value_and_grad(value), lambda t: local(t, True), lambda t: local(t, False))
 
 
 @kernel("traced")
-def fit_curve(function: Staged, rows: Rows, start: Array, options: Options, traced: bool) -> Optimum:
-    """Minimize the weighted squares of `y - function(theta, X)`."""
-    rows = rows._replace(weights=tie(rows.weights, (function, rows, start)))
+def fit_curve(
+    function: Staged, rows: Rows, start: Array, options: Options, traced: bool
+) -> tuple[Rows, Optimum]:
+    """Minimize the weighted squares of `y - function(theta, X)`. Inference is on the linearized rows returned."""
+    rows = tie(rows, (function, rows, start))
     size, everything = len(start), jnp.ones(len(start), bool)
     held, fixed, start = lax.stop_gradient((function, rows, tie(start, rows)))
 
     def factorize(theta: Array) -> Array:
         def columns(block: Rows) -> Array:
-            jacobian, values = linearize(held, theta, block)
-            return jnp.concatenate([jacobian, (values - block.y)[None]]) * jnp.sqrt(block.weights)
+            return jnp.concatenate([block.X[0], -block.y[None]]) * jnp.sqrt(block.weights)
 
-        return triangular_factor(columns, size + 1, fixed)
+        return triangular_factor(columns, size + 1, linearized(held, theta, fixed))
 
     valid = has_valid_weights(fixed)
     found: Any
@@ -111,30 +88,26 @@ def fit_curve(function: Staged, rows: Rows, start: Array, options: Options, trac
             _objective(held, fixed), start, everything, options, convex=False, guarded=False, active=valid
         )
         coef, factor = found.theta, factorize(found.theta)
-    identity = jnp.eye(size, dtype=start.dtype)
-    basis = orthogonalize(factor[:size, :size], identity, everything)
-
-    objective = _objective(function, rows)
+    basis = orthogonalize(factor[:size, :size], jnp.eye(size, dtype=start.dtype), everything)
     if traced:
-        shift = implicit(
-            jax.grad(lambda step: objective.value(coef + basis.rotation @ step)), 0 * coef, basis.keep
+        value, estimate = _objective(function, rows).value, coef
+        coef += basis.rotation @ implicit(
+            jax.grad(lambda step: value(estimate + basis.rotation @ step)), 0 * coef, basis.keep
         )
-        coef = coef + basis.rotation @ shift
-    scorer, rss = CurveScorer(function, coef, basis.rotation), 2 * objective.value(coef)
-    bread = inverse(sum_rows(scorer.gauss_newton, rows)[2], basis.keep)
 
-    lengths = jnp.linalg.norm(factor[:, :size], axis=0)
-    rounding = (
-        8 * epsilon() * (jnp.sqrt(jnp.vdot(fixed.weights * fixed.y, fixed.y)) + jnp.abs(coef) @ lengths)
+    linear = linearized(function, coef, rows)
+    linear = linear._replace(X=((basis.rotation.T @ linear.X[0][0])[None],))
+    rss = jnp.vdot(rows.weights * linear.y, linear.y)
+    sizes = jnp.sqrt(jnp.vdot(rows.weights * rows.y, rows.y)) + jnp.abs(coef) @ jnp.linalg.norm(
+        factor[:, :size], axis=0
     )
+    rounding = lax.stop_gradient(8 * epsilon() * sizes)
     noise = (rss <= rounding**2) * rounding * jnp.linalg.norm(basis.rotation, axis=1)
-    status = jnp.where(
-        ~basis.keep.all() & (found.status != Status.BAD_INPUT), int(Status.SINGULAR), found.status
-    )
-    return Optimum(
-        scorer=scorer,
+    unidentified = ~basis.keep.all() & (found.status != Status.BAD_INPUT)
+    return linear, Optimum(
+        scorer=IndexScorer(IndexLoss(Linear(), (None,)), jnp.zeros_like(coef)),
         theta=basis.root @ coef,
-        bread=bread,
+        bread=inverse(gram(linear.X[0][0], rows.weights[0]), basis.keep),
         keep=basis.keep,
         coef=coef,
         to_coef=basis.rotation,
@@ -142,7 +115,7 @@ def fit_curve(function: Staged, rows: Rows, start: Array, options: Options, trac
         unbounded=(basis.null != 0).any(1),
         rank=basis.keep.sum(),
         objective=rss,
-        status=status,
+        status=jnp.where(unidentified, int(Status.SINGULAR), found.status),
         n_iter=found.n_iter,
-        facts=gaussian_facts(rows, rss, None, basis.keep.sum(), False) | {"noise": lax.stop_gradient(noise)},
+        facts=gaussian_facts(rows, rss, None, basis.keep.sum(), False) | {"noise": noise},
     )

@@ -78,6 +78,7 @@ def infer(plan: Any, rows: Rows, optimum: Optimum, n_dropped: Any, least_squares
     vcov = to_coef @ found.matrix @ to_coef.T
     from_residuals = least_squares or plan not in (Independent("classical"), Independent("expected"))
     no_se = jnp.broadcast_to(from_residuals & (df_resid <= 0), optimum.coef.shape)
+    no_se |= jnp.isnan(jnp.diagonal(vcov))
     if found.undefined is not None:
         no_se |= ((to_coef @ found.undefined) * to_coef).sum(1) > tolerance(1e-8) * (
             (to_coef @ bread) * to_coef

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxecon.data import columns
 from jaxecon.data.layout import Layout
+from jaxecon.data.matrix import MatrixCoding
 from jaxecon.data.sample import PerRow, Sample
 from jaxecon.data.table import Table, is_table
 from jaxecon.engine.derived import estimates, over_batch, usable_coef
@@ -36,7 +37,7 @@ def indices_at(model: Model, coef: Array, block: Rows) -> Array:
     """Return a block's indices. Those of separated rows are at their limits."""
     indices = regression_indices(model, block.X).at(coef)
     if block.offset is not None:
-        indices = indices.at[0].add(block.offset)
+        indices += model.offset_loading()[: len(indices), None] * block.offset
     if block.limits is None:
         return indices
     limits = block.limits[: len(indices)]
@@ -45,8 +46,7 @@ def indices_at(model: Model, coef: Array, block: Rows) -> Array:
 
 def response(model: Model, kind: str, coef: Array, indices: Array, setting: Any) -> Array:
     """Return a prediction as `(outcomes, rows)`."""
-    ancillary = coef[len(coef) - len(model.ancillary_names()) :]
-    return indices if kind == "index" else jnp.atleast_2d(model.predict(kind, indices, ancillary, setting))
+    return indices if kind == "index" else jnp.atleast_2d(model.predict(kind, indices, coef, setting))
 
 
 def unidentified(model: Model, null: Array | None, designs: tuple[Array, ...]) -> Array:
@@ -76,7 +76,7 @@ def _predict_block(model: Model, kind: str, coef: Array, null: Array | None, blo
 
 
 @kernel("model", "kind")
-def _predict(model: Model, kind: str, coef: Array, null: Array | None, rows: Rows) -> Array:
+def predict_rows(model: Model, kind: str, coef: Array, null: Array | None, rows: Rows) -> Array:
     return map_rows(lambda block: _predict_block(model, kind, coef, null, block), rows)
 
 
@@ -98,14 +98,23 @@ class Predictor:
     # The per-row arguments that prediction reads: each with its column name, its constant, or None for a vector.
     arguments: tuple[tuple[str, Any], ...] = ()
 
-    @staticmethod
-    def of(model: Model, sample: Sample, **constants: Any) -> "Predictor":
+    @classmethod
+    def of(cls, model: Model, sample: Sample, **constants: Any) -> "Predictor":
         given = {name: sample.given[name].value for name in ("offset", *constants) if name in sample.given}
         named = {name: value if isinstance(value, str) else None for name, value in given.items()}
-        return Predictor(model, sample.codings, tuple((constants | named).items()))
+        return cls(model, sample.codings, tuple((constants | named).items()))
 
     def outcomes(self) -> tuple[str, ...]:
         return self.model.outcomes()
+
+    def model_for(self, kind: str, options: dict[str, Any]) -> Model:
+        """Return the model to predict with, removing from `options` any that configure it."""
+        choose("kind", kind, self.model.kinds)
+        return self.model
+
+    def rows_at_means(self, layout: Layout, designs: tuple[Any, ...], values: dict[str, Any]) -> Rows:
+        """Pack made-up rows, given their `(k, n)` designs."""
+        return self.rows_of(layout, tuple(map(layout.pack, designs)), values)
 
     def rows_of(self, layout: Layout, designs: tuple[Any, ...], values: dict[str, Any]) -> Rows:
         """Pack what a prediction reads, given its designs and its per-row arguments."""
@@ -125,7 +134,14 @@ class Predictor:
         limits = source.rows.limits if type(self.model).gaps is Model.gaps else None
         return sample.layout, self.rows_of(sample.layout, sample.designs, values)._replace(limits=limits)
 
-    def new_rows(self, new: Any, options: dict[str, Any]) -> tuple[Layout, Rows]:
+    def new_rows(self, fit: Fit, new: Any, options: dict[str, Any]) -> tuple[Layout, Rows]:
+        separate = len(self.codings) > 1 and self.codings[0] is not self.codings[1]
+        if (
+            separate
+            and isinstance(self.codings[0], MatrixCoding)
+            and not (isinstance(new, tuple) or is_table(new))
+        ):
+            raise InputError("The fit has two sets of regressors, so new must be the pair (X, zero).")
         inputs = new if isinstance(new, tuple) and len(self.codings) > 1 else (new,) * len(self.codings)
         designs = [coding.design(values) for coding, values in zip(self.codings, inputs, strict=True)]
         n = designs[0].shape[1]
@@ -147,14 +163,16 @@ class Predictor:
         return options
 
     def predict(self, fit: Fit, new: Any, kind: str, **options: Any) -> Any:
-        model = self.model.for_prediction(choose("kind", kind, self.model.kinds), options)
-        layout, rows = self.sample_rows(fit, options) if new is None else self.new_rows(new, options)
+        model = self.model_for(kind, options)
+        layout, rows = self.sample_rows(fit, options) if new is None else self.new_rows(fit, new, options)
 
         @over_batch
         @derived
         def predict(fit: Fit) -> Any:
-            values = layout.unpack(_predict(model, kind, usable_coef(fit), separating_directions(fit), rows))
-            return values[0] if len(values) == 1 and kind != "probability" else values.T
+            values = layout.unpack(
+                predict_rows(model, kind, usable_coef(fit), separating_directions(fit), rows)
+            )
+            return values[0] if len(values) == 1 else values.T
 
         return predict(fit)
 
@@ -164,18 +182,18 @@ class Predictor:
             options.pop("weights", None),
             options.pop("at", None),
         )
-        model = self.model.for_prediction(choose("kind", kind, self.model.kinds), options)
+        model = self.model_for(kind, options)
         if at is not None and new is not None:
             raise InputError("Give either new or at=, not both.")
         labels: Any = None
         if at is None:
-            layout, rows = self.sample_rows(fit, options) if new is None else self.new_rows(new, options)
+            layout, rows = self.sample_rows(fit, options) if new is None else self.new_rows(fit, new, options)
         else:
             labels, layout, rows = Scenarios(fit, self._known(options)).grid_at_means(at)
 
         def on_scale(fit: Fit, kind: str) -> Estimates:
             coef = usable_coef(fit)
-            values = layout.unpack(_predict(model, kind, coef, separating_directions(fit), rows))
+            values = layout.unpack(predict_rows(model, kind, coef, separating_directions(fit), rows))
             gradient = layout.unpack(_predict_gradient(model, kind, coef, rows))
             xp, values, gradient = namespace(values, gradient)
             gradient = xp.where(xp.isfinite(values)[:, None], gradient, xp.nan)

@@ -88,7 +88,7 @@ def minimize_rowwise(
     loss: Staged, rows: Rows, start: Array, options: Options, likelihood: bool, traced: bool
 ) -> Optimum:
     """Minimize, and report as unidentified whatever the Hessian cannot tell apart."""
-    rows = rows._replace(weights=tie(rows.weights, (loss, rows, start)))
+    rows = tie(rows, (loss, rows, start))
     keep, identity = jnp.ones(len(start), bool), jnp.eye(len(start), dtype=start.dtype)
     objective = rowwise_objective(*lax.stop_gradient((loss, rows)), likelihood)
     start = tie(lax.stop_gradient(start), rows)

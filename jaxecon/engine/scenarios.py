@@ -26,14 +26,14 @@ class Scenarios:
     def __init__(self, fit: Fit, options: Mapping[str, Any] | None = None) -> None:
         self.fit, self.source = fit, fit.source("Setting variables to other values")
         self.sample = self.source.sample
-        if not self.sample.codings:
+        if not any(coding.variables for coding in self.sample.codings):
             raise InputError(
                 f"This model ({fit.info.title}) has no named variables. Use je.delta on its coefficients."
             )
         self.codings, self.options = self.sample.codings, dict(options or {})
         self.from_arrays = isinstance(self.codings[0], MatrixCoding)
         self.variables = tuple(dict.fromkeys(name for coding in self.codings for name in coding.variables))
-        self.weights = self.sample.layout.unpack(self.sample.rows(()).weights)
+        self.weights = self.sample.total_weights()
 
     def require(self, name: Any, argument: str) -> str:
         if name not in self.variables:
@@ -202,7 +202,7 @@ class Scenarios:
         settings = [{}] if isinstance(at, str) and at == "mean" else self.grid(at)
         designs, arguments = self.designs_at_means(settings), self.arguments()
         layout = Layout.choose(len(settings), len(designs[0]), padded=not is_traced(designs, arguments))
-        rows = self.fit.info.predictor.rows_of(layout, tuple(map(layout.pack, designs)), arguments)
+        rows = self.fit.info.predictor.rows_at_means(layout, designs, arguments)
         return tuple(describe(setting) or "at means" for setting in settings), layout, rows
 
 

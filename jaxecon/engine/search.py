@@ -106,11 +106,11 @@ def _subsample_start(loss: IndexLoss, theta: Array, rows: Rows, valid: Array) ->
     settled = (rough.status == Status.OK) & ~_judge(loss, rough, thinned)[0]
     if len(theta) < _WORTH_A_BORROWED_HESSIAN:
         return jnp.where(settled, rough.theta, theta)
-    unit, shear, raw = rows.weights.sum(), loss.shear(rows), loss.uncentered().objective(rows)
+    unit, shear, raw = loss.model.unit(rows), loss.shear(rows), loss.uncentered().objective(rows)
 
     def borrowed(theta: Array) -> Local:
         value, gradient = raw.first_order(shear @ theta)
-        return Local(value, gradient @ shear, rough.hessian * (unit / thinned.weights.sum()), unit)
+        return Local(value, gradient @ shear, rough.hessian * (unit / loss.model.unit(thinned)), unit)
 
     near = newton(borrowed, rough.theta, free, tolerance(1e-9), 7, convex=True, guarded=False, active=settled)
     return jnp.where(settled, near.theta, theta)

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxecon.engine.index_loss import IndexLoss
-from jaxecon.engine.indices import row_derivatives
+from jaxecon.engine.indices import row_derivatives, row_slopes
 from jaxecon.numerics.basis import departure, orthogonalize, triangular_factor
 from jaxecon.numerics.control import kernel, ratio
-from jaxecon.numerics.rows import Rows, map_rows
+from jaxecon.numerics.rows import Rows, map_rows, unblock
 from jaxecon.solvers.cone import one_sided
 
 _NEARLY_CERTAIN = 1e-3
@@ -16,9 +16,12 @@ _NEARLY_CERTAIN = 1e-3
 def gap_derivatives(loss: IndexLoss, theta: Array, block: Rows) -> tuple[Array, Array, Array, Array]:
     """Return the gaps, the pull on those still free, and the loss's slope and curvature in each."""
     gaps = loss.gaps(loss.view(block).at(theta), block)
-    _, slopes, curvatures = row_derivatives(lambda gaps: loss.model.loss(gaps, block.y), gaps)
+    slopes = row_slopes(lambda gaps: loss.model.loss(gaps, block.y), gaps)[0]
+    curvatures = loss.model.curvature_bound(slopes)
+    if curvatures is None:
+        curvatures = jnp.diagonal(row_derivatives(lambda gaps: loss.model.loss(gaps, block.y), gaps)[2]).T
     free = block.weights > 0 if block.limits is None else (block.weights > 0) & (block.limits == 0)
-    return gaps, loss.model.pull(gaps, block.y) * free, slopes, jnp.diagonal(curvatures).T
+    return gaps, loss.model.pull(gaps, block.y) * free, slopes, curvatures
 
 
 def still_drifting(loss: IndexLoss, theta: Array, step: Array, rows: Rows) -> Array:
@@ -48,18 +51,15 @@ def find_limits(loss: IndexLoss, theta: Array, rows: Rows, active: Array) -> Arr
     """
     size = len(theta)
 
-    def candidates(block: Rows) -> Array:
-        _, pull, slopes, _ = gap_derivatives(loss, theta, block)
-        return pull * (jnp.abs(slopes) < _NEARLY_CERTAIN)
-
-    signs = map_rows(candidates, rows)
+    _, pull, slopes, _ = map_rows(lambda block: gap_derivatives(loss, theta, block), rows)
+    signs = pull * (jnp.abs(slopes) < _NEARLY_CERTAIN)
     uncertain = (rows.weights[:, None] > 0) & (rows.limits == 0) & (signs == 0)
     basis = IndexLoss.orthonormal_on(loss.model, rows._replace(extra=1.0 * uncertain), loss.keep(rows)).basis
     assert basis is not None
 
     def departures(block: Rows) -> Array:
-        designs = zip(loss.uncentered().gap_design(block), block.extra, strict=True)
-        return jnp.concatenate([departure(basis.null, design) * sign for design, sign in designs], axis=1)
+        designs = loss.uncentered().gap_design(block)
+        return unblock(departure(basis.null, designs) * block.extra[:, None])
 
     rows = rows._replace(extra=signs)
     identity = jnp.eye(size, dtype=theta.dtype)
@@ -72,4 +72,7 @@ def find_limits(loss: IndexLoss, theta: Array, rows: Rows, active: Array) -> Arr
         return ratio(vectors, jnp.linalg.norm(vectors, axis=0))
 
     found = one_sided(map_rows(unit_vectors, rows), active)
-    return (signs * found.reshape(signs.shape)).astype(rows.limits.dtype)
+    signs = signs * found.reshape(signs.shape)
+    # Where the loss is not monotone in a gap, as in a dispersion, the limit must also be the better end.
+    gains = jnp.where(signs == 0, 0, -signs * slopes * rows.weights[:, None]).sum((0, 2)) >= 0
+    return (signs * gains[:, None]).astype(rows.limits.dtype)

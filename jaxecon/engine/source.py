@@ -25,6 +25,7 @@ class Source:
     request: Request
     response: Any = None  # the packed outcome that residuals are measured from, if not `rows.y`
     transformed: str = ""  # how `rows` differ from the sample: "whitened" or "constrained"
+    problem: Any = None  # whatever else the model's own inference needs
     covariance: Any = None  # in working coordinates
     notes: tuple[str, ...] = ()
 
@@ -115,6 +116,10 @@ def _why_no_se(info: Info, fields: dict[str, Any]) -> str:
         return "there are no residual degrees of freedom"
     if info.family == "quantile":
         return "too few rows lie near this quantile to estimate the density there"
+    if np.any(np.asarray(fields["status"]) != Status.OK) or info.vcov_name.startswith(
+        ("classical", "outer", "expected")
+    ):
+        return "the information matrix is singular"
     if info.vcov_name.startswith("CR3"):
         return "leaving out one cluster leaves them unidentified"
     return "they rest on a row whose leverage is one"

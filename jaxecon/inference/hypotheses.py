@@ -11,13 +11,13 @@ from jax import Array
 from jaxecon.data.restrictions import read_restrictions
 from jaxecon.engine.derived import estimates, over_batch, propagate, require_fit
 from jaxecon.engine.index_loss import IndexScorer
-from jaxecon.engine.nonlinear import CurveScorer
+from jaxecon.engine.nonlinear import linearized
 from jaxecon.engine.rowwise import RowwiseScorer, rowwise_objective
 from jaxecon.errors import InputError, Status, listing
 from jaxecon.numerics.control import is_traced, kernel, namespace
 from jaxecon.numerics.linalg import inverse, mahalanobis
 from jaxecon.numerics.precision import real, tolerance
-from jaxecon.numerics.rows import Rows, sum_rows
+from jaxecon.numerics.rows import Rows, sum_rows, weigh
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit
 from jaxecon.results.test import Test
@@ -208,10 +208,15 @@ def score_test(restricted: Fit, full: Fit) -> Test:
     else:
         if restricted.info.predictor.model != full.info.predictor.model:
             raise InputError(f"score_test cannot compare {restricted.info.title} with {full.info.title}.")
-        rows = _on_layout(small.rows, small.sample.layout, large.sample.layout)
+        same_shape = small.rows.weights.shape == large.rows.weights.shape
+        rows = small.rows if same_shape else _on_layout(small.rows, small.sample.layout, large.sample.layout)
         point = _reproduce(small.optimum.scorer, rows, large.optimum.scorer, large.rows, large.optimum.keep)
     least_squares = full.info.family == "least squares"
-    stat, value = _score_statistic(large.optimum.scorer, large.rows, large.optimum.keep, point, least_squares)
+    scorer, rows = large.optimum.scorer, large.rows
+    if large.problem is not None and least_squares:
+        rows = linearized(large.problem, point, rows._replace(X=large.sample.designs, y=large.response))
+        point = scorer.theta
+    stat, value = _score_statistic(scorer, rows, large.optimum.keep, point, least_squares)
     xp, stat, value, target, comparable = namespace(stat, value, restricted.objective, comparable)
     nested = xp.abs(value - target) <= tolerance(1e-7) * xp.abs(target)
     if xp is np and not nested:
@@ -229,7 +234,7 @@ def _by_name(restricted: Fit, full: Fit) -> Any:
 
 
 def _on_layout(rows: Rows, old: Any, new: Any) -> Rows:
-    return rows if old == new else jax.tree.map(lambda leaf: new.pack(old.unpack(leaf), leaf.dtype), rows)
+    return jax.tree.map(lambda leaf: new.pack(old.unpack(leaf), leaf.dtype), rows)
 
 
 @kernel()
@@ -254,15 +259,10 @@ def _score_statistic(
     scorer: Any, rows: Rows, keep: Array, point: Array, least_squares: bool
 ) -> tuple[Array, Array]:
     """Return the statistic, and the full model's objective at the point."""
-    if isinstance(scorer, CurveScorer):
-        moved = CurveScorer(scorer.function, point, scorer.rotation)
-        value, gradient, hessian = sum_rows(moved.gauss_newton, rows)
-    else:
-        own = (
-            rowwise_objective(scorer.loss, rows, True)
-            if isinstance(scorer, RowwiseScorer)
-            else scorer.loss.objective(rows)
-        )
-        value, gradient, hessian, _ = own.newton(point)
+    rowwise = isinstance(scorer, RowwiseScorer)
+    objective = rowwise_objective(scorer.loss, rows, True) if rowwise else scorer.loss.objective(rows)
+    value, gradient, hessian, _ = objective.newton(point)
+    if not rowwise and (constant := scorer.loss.model.constant(rows.y)) is not None:
+        value += weigh(rows.weights, constant).sum()
     stat = mahalanobis(gradient, hessian, keep)
     return (stat * rows.counts.sum() / (2 * value), 2 * value) if least_squares else (stat, value)

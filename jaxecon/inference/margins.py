@@ -90,7 +90,7 @@ def margins(
     model = getattr(fit._predictor("margins"), "model", None)
     scenarios = Scenarios(fit)
     assert model is not None
-    choose("predict", predict, [name for name in model.kinds if name != "probability" or model.outcomes()])
+    choose("predict", predict, [name for name in model.kinds if name != "probability"])
     names = _chosen(scenarios, variables)
     at_mean = isinstance(at, str) and at == "mean"
     settings = [{}] if at is None or at_mean else scenarios.grid(at)
@@ -230,8 +230,8 @@ class _Job:
         found = []
         for group in range(self.count):
             weights = scenarios.weights if self.groups is None else scenarios.weights * (self.groups == group)
-            designs = tuple(map(layout.pack, scenarios.designs_at_means([{}], weights)))
-            rows = self.fit.info.predictor.rows_of(layout, designs, scenarios.arguments(weights))
+            designs = scenarios.designs_at_means([{}], weights)
+            rows = self.fit.info.predictor.rows_at_means(layout, designs, scenarios.arguments(weights))
             found.append([self._run(_average, rows, None, self._at_means(e, weights), 1) for e in effects])
         xp, found = namespace(found)
         return tuple(

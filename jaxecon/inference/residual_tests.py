@@ -30,7 +30,7 @@ def _regression(fit: Fit, test: str) -> tuple[Any, Rows]:
     """Return the source, and rows holding the centered regressors and the residuals."""
     require_fit(fit, test)
     source = fit.source(test)
-    if fit.info.family != "least squares" or not isinstance(source.optimum.scorer, IndexScorer):
+    if fit.info.family != "least squares" or not source.sample.codings:
         raise InputError(f"{test} applies to linear least squares, not to this model ({fit.info.title}).")
     if not is_traced(fit) and np.any(fit.facts["noise"]):
         raise InputError(f"{test} is undefined for a perfect fit, whose residuals are only rounding.")

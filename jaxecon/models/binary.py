@@ -32,7 +32,7 @@ class Binary(Model):
         shift = 0 if rows.offset is None else mean(rows, rows.offset)
         return (self.link(mean(rows, rows.y)) - shift,)
 
-    def predict(self, kind: str, indices: Array, ancillary: Array, setting: Any) -> Array:
+    def predict(self, kind: str, indices: Array, coef: Array, setting: Any) -> Array:
         return self.probability(indices[0])
 
     def supports(self, y: Array) -> Array:

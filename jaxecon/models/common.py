@@ -78,3 +78,8 @@ def set_up(
     start = options.get("start")
     sample = read(X, y, options, request.per_row() | (per_row or {}), settings=start, **reading)
     return Setup(sample, request, solver, start)
+
+
+def with_intercept(X: Any, options: Any) -> tuple[Any, Any]:
+    """Code factors as if there were an intercept, for a model that has none however it is written."""
+    return f"{X} + 1" if isinstance(X, str) else X, {**options, "intercept": True}

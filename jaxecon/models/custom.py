@@ -16,18 +16,17 @@ from jaxecon.data.records import pack_records, read_array, read_records
 from jaxecon.data.sample import PerRow, Sample
 from jaxecon.data.table import Table
 from jaxecon.engine.derived import estimates, over_batch, usable_coef
-from jaxecon.engine.nonlinear import curve, fit_curve, linearize
+from jaxecon.engine.nonlinear import curve, curve_jacobian, fit_curve
 from jaxecon.engine.prediction import with_new_outcome
 from jaxecon.engine.requests import LEAST_SQUARES, LIKELIHOOD, Request
 from jaxecon.engine.rowwise import RowwiseScorer, minimize_rowwise
 from jaxecon.engine.source import Source, conclude
 from jaxecon.errors import InputError, Status, choose
 from jaxecon.models.common import check_options
-from jaxecon.numerics.control import is_traced, kernel
+from jaxecon.numerics.control import is_traced
 from jaxecon.numerics.precision import real
-from jaxecon.numerics.rows import Rows, map_rows
-from jaxecon.numerics.staging import Staged, stage
-from jaxecon.results.display import derived
+from jaxecon.numerics.rows import map_rows
+from jaxecon.numerics.staging import Staged, stage_like
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit, Info
 from jaxecon.solvers.minimize import Options
@@ -69,7 +68,7 @@ def mle(loglik: Callable[..., Any], start: Any, *data: Any, **options: Unpack[Cu
 
 
 def nls(f: Callable[..., Any], start: Any, X: Any, y: Any, **options: Unpack[CustomOptions]) -> Fit:
-    """Minimize `sum w (y - f(params, X))²`. The function gets many rows at once, and treats each on its own.
+    """Minimize `sum w (y - f(params, X))²`. The function gets all of `X`: an array, or a dict of arrays.
 
     `start` is an array or a dict of arrays. The default method is `"lm"`, Levenberg-Marquardt, and the classical
     covariance is `s² inv(J'J)`.
@@ -82,17 +81,14 @@ def nls(f: Callable[..., Any], start: Any, X: Any, y: Any, **options: Unpack[Cus
     sample, (regressors, outcome) = _read((X, y), ("X", "y"), options, request, theta)
     if np.shape(outcome) not in ((sample.n,), (sample.n, 1)):
         raise InputError(f"y must be a vector, but has shape {np.shape(outcome)}.")
-    function, integers = _stage_curve(f, structure, regressors, sample.layout)
-    name = getattr(y, "name", None)
-    sample = dataclasses.replace(sample, outcome=name if isinstance(name, str) else "y")
-    sample = dataclasses.replace(sample, designs=(pack_records(sample.layout, regressors, integers),))
-    response = pack_records(sample.layout, outcome.reshape(-1), False)
-    rows = sample.rows(np.zeros(sample.n))._replace(y=response)
-    if sample.live() is not None:
-        rows = rows._replace(X=(pack_records(sample.layout, regressors, integers, sample.live()),))
-
-    optimum = fit_curve(function, rows, theta, solver, is_traced(function, rows, theta))
-    _refuse_bad_start(optimum, "f", lambda: sample.layout.unpack(_curve_values(function, theta, rows)))
+    layout, name = Layout(sample.n, 1, sample.n), getattr(y, "name", None)
+    function, packed = _stage_curve(f, structure, regressors, layout, (theta, outcome, sample.vectors))
+    sample = dataclasses.replace(
+        sample, layout=layout, designs=packed, outcome=name if isinstance(name, str) else "y"
+    )
+    rows = sample.rows(outcome.reshape(-1))
+    linear, optimum = fit_curve(function, rows, theta, solver, is_traced(function, rows, theta))
+    _refuse_bad_start(optimum, "f", lambda: curve(function, theta, packed))
     plan, vcov_name = request.resolve(sample)
     predictor = CurvePredictor(f, structure)
     info = Info(
@@ -105,7 +101,7 @@ def nls(f: Callable[..., Any], start: Any, X: Any, y: Any, **options: Unpack[Cus
         sample.weighting(),
         structure,
     )
-    return conclude(info, Source(sample, rows, optimum, request), plan)
+    return conclude(info, Source(sample, linear, optimum, request, response=rows.y, problem=function), plan)
 
 
 def _settings(
@@ -129,18 +125,17 @@ def _read(
 
 
 def _stage_on(
-    function: Callable[..., Any], size: int, arrays: Any, leading: tuple[int, ...]
-) -> tuple[Staged, Any, bool]:
+    function: Callable[..., Any], theta: Any, arrays: Any, leading: tuple[int, ...], like: Any
+) -> tuple[Staged, bool]:
     """Stage on floats, which cannot overflow; on integers only if the function needs them, as it does to index."""
 
-    def attempt(integers: bool) -> tuple[Staged, Any, bool]:
+    def attempt(integers: bool) -> tuple[Staged, bool]:
         def example(array: Any) -> Any:
             dtype = jax.dtypes.canonicalize_dtype(int) if integers and array.dtype.kind in "iu" else real()
-            return jax.ShapeDtypeStruct((*leading, *array.shape[1:]), dtype)
+            return np.zeros((*leading, *array.shape[1:]), dtype)
 
-        return *stage(
-            function, jax.ShapeDtypeStruct((size,), real()), jax.tree.map(example, arrays)
-        ), integers
+        examples = (np.zeros(len(theta), real()), jax.tree.map(example, arrays))
+        return stage_like(function, examples, (theta, arrays, like)), integers
 
     try:
         return attempt(False)
@@ -154,17 +149,17 @@ def _stage_on(
         return attempt(True)
 
 
-def _stage_curve(f: Callable[..., Any], structure: Structure, X: Any, layout: Layout) -> tuple[Staged, bool]:
+def _stage_curve(
+    f: Callable[..., Any], structure: Structure, X: Any, layout: Layout, like: Any = ()
+) -> tuple[Staged, tuple[Any]]:
     def function(theta: Array, X: tuple[Any]) -> Array:
         values = jnp.asarray(f(structure.unflatten(theta), X[0]), real())
         if values.shape not in ((), (layout.size,), (layout.size, 1)):
-            raise InputError(
-                "f(params, X) must return one value for each row of X, using no other data by row."
-            )
+            raise InputError("f(params, X) must return one value for each row of X.")
         return jnp.broadcast_to(values.reshape(-1), (layout.size,))
 
-    staged, _, integers = _stage_on(function, structure.size, (X,), (layout.size,))
-    return staged, integers
+    staged, integers = _stage_on(function, np.zeros(structure.size), (X,), (layout.size,), like)
+    return staged, (pack_records(layout, X, integers),)
 
 
 def _fit_rowwise(
@@ -185,7 +180,7 @@ def _fit_rowwise(
             )
         return -value.reshape(()) if likelihood else value.reshape(())
 
-    staged, _, integers = _stage_on(loss, len(theta), arrays, ())
+    staged, integers = _stage_on(loss, theta, arrays, (), sample.vectors)
     sample = dataclasses.replace(sample, designs=pack_records(sample.layout, arrays, integers, sample.live()))
     rows = sample.rows(())
     optimum = minimize_rowwise(staged, rows, theta, solver, likelihood, is_traced(staged, rows, theta))
@@ -209,16 +204,6 @@ def _refuse_bad_start(optimum: Any, what: str, values: Callable[[], Any]) -> Non
         raise InputError(f"{what} has derivatives that are not finite at start.")
 
 
-@kernel()
-def _curve_values(function: Staged, coef: Array, rows: Rows) -> Array:
-    return map_rows(lambda block: curve(function, coef, block), rows)
-
-
-@kernel()
-def _curve_jacobian(function: Staged, coef: Array, rows: Rows) -> tuple[Array, Array]:
-    return map_rows(lambda block: linearize(function, coef, block), rows)
-
-
 @dataclasses.dataclass(frozen=True)
 class CurvePredictor:
     """Predictions of a nonlinear regression."""
@@ -229,38 +214,29 @@ class CurvePredictor:
     def outcomes(self) -> tuple[str, ...]:
         return ()
 
-    def _inputs(self, fit: Fit, new: Any, kind: str, options: dict[str, Any]) -> tuple[Layout, Staged, Rows]:
+    def _inputs(self, fit: Fit, new: Any, kind: str, options: dict[str, Any]) -> tuple[Staged, Any]:
         choose("kind", kind, ("response",))
         if options:
             raise InputError(f"{next(iter(options))}= does not apply to predictions from this model.")
         if new is None:
             source = fit.source("Predicting on the fitted sample")
-            return (
-                source.sample.layout,
-                source.optimum.scorer.function,
-                source.rows._replace(X=source.sample.designs),
-            )
+            return source.problem, source.sample.designs
         table = Table()
         X = read_array(new, "new", table, finite=False)
-        layout = Layout.choose(table.n or 0, 1, padded=not is_traced(X))
-        function, integers = _stage_curve(self.f, self.structure, X, layout)
-        ones = layout.pack(np.ones(layout.n))
-        return layout, function, Rows((pack_records(layout, X, integers),), None, ones, ones)
+        return _stage_curve(self.f, self.structure, X, Layout(table.n or 0, 1, table.n or 0))
 
     def predict(self, fit: Fit, new: Any, kind: str, **options: Any) -> Any:
-        layout, function, rows = self._inputs(fit, new, kind, options)
-        return over_batch(
-            derived(lambda fit: layout.unpack(_curve_values(function, _curve_coef(fit), rows)))
-        )(fit)
+        function, X = self._inputs(fit, new, kind, options)
+        return over_batch(lambda fit: curve(function, _curve_coef(fit), X))(fit)
 
     def predictions(self, fit: Fit, new: Any, kind: str, **options: Any) -> Estimates:
         interval, weights = options.pop("interval", "confidence"), options.pop("weights", None)
-        layout, function, rows = self._inputs(fit, new, kind, options)
+        function, X = self._inputs(fit, new, kind, options)
 
         @over_batch
         def predictions(fit: Fit) -> Estimates:
-            jacobian, values = map(layout.unpack, _curve_jacobian(function, _curve_coef(fit), rows))
-            found = estimates(fit, values, jacobian.T, range(layout.n), "Predictions", tested=False)
+            values, jacobian = curve_jacobian(function, _curve_coef(fit), X)
+            found = estimates(fit, values, jacobian.T, range(len(values)), "Predictions", tested=False)
             return with_new_outcome(found, fit, interval, weights, new, in_sample=new is None)
 
         return predictions(fit)

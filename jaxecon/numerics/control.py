@@ -22,7 +22,8 @@ def is_traced(*trees: Any) -> bool:
 
 def namespace(*trees: Any) -> tuple[Any, ...]:
     """Return an array module and the trees for it: NumPy when concrete, since eager JAX compiles each step."""
-    return (jnp, *trees) if is_traced(trees) else (np, *jax.tree.map(np.asarray, trees))
+    xp = jnp if is_traced(trees) else np
+    return (xp, *jax.tree.map(xp.asarray, trees))
 
 
 def kernel(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
@@ -57,13 +58,19 @@ def select(condition: Any, chosen: T, other: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
+def while_loop(unfinished: Callable[[T], Any], body: Callable[[T], T], state: T, like: Any = ()) -> T:
+    """Run `lax.while_loop` with a carry that suits `shard_map`; `like` holds the data that the body reads."""
+    like = (state, like)
+    return lax.while_loop(unfinished, lambda state: tie(body(state), like), tie(state, like))
+
+
 def loop(unfinished: Callable[[T], Any], body: Callable[[T], T], state: T, like: Any) -> T:
     """Apply `body` while `unfinished`; `like` holds the data that the body reads."""
     while not is_traced(going := unfinished(state)):
         if not going:
             return state
         state = body(state)
-    return lax.while_loop(unfinished, body, tie(state, like))
+    return while_loop(unfinished, body, state, like)
 
 
 def rarely(needed: Any, compute: Callable[[Any], T], operands: Any, default: T) -> T:
@@ -79,7 +86,7 @@ def rarely(needed: Any, compute: Callable[[Any], T], operands: Any, default: T) 
         flag, held = lax.optimization_barrier((state[0], operands))
         return jnp.zeros_like(flag), compute(held)
 
-    return lax.while_loop(lambda state: state[0], body, tie((needed, default), (needed, operands)))[1]
+    return while_loop(lambda state: state[0], body, (needed, default), operands)[1]
 
 
 @jax.custom_jvp
@@ -96,3 +103,24 @@ def _shadow_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[An
 def ratio(top: Any, bottom: Any) -> Array:
     """Divide, giving zero and a finite derivative where the denominator is zero."""
     return jnp.where(bottom == 0, 0, top / jnp.where(bottom == 0, 1, bottom))
+
+
+@jax.custom_batching.custom_vmap
+def anywhere(flag: Array) -> Array:
+    """Say whether a flag holds in any lane of any enclosing `vmap`.
+
+    A loop on such a test copies nothing to protect finished lanes, so its body must leave them as they are.
+    """
+    return flag
+
+
+@anywhere.def_vmap
+def _anywhere_vmap(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return anywhere(flags.any()), False
+
+
+def when(needed: Array, update: Callable[[T], T], state: T) -> T:
+    """Update every lane if any needs it. Unlike `cond`, this never copies the state."""
+    return while_loop(
+        lambda held: held[0], lambda held: (jnp.asarray(False), update(held[1])), (anywhere(needed), state)
+    )[1]

@@ -77,6 +77,21 @@ def map_rows(function: Callable[[Rows], T], rows: Rows) -> T:
     return lax.map(function, rows)
 
 
+def concatenate_rows(function: Callable[[Rows], Array], rows: Rows, length: int) -> Array:
+    """Return the first `length` rows of `function`'s `(..., rows)` results, with no second copy of them."""
+    if len(rows.weights) == 1:
+        return function(_first(rows))[..., :length]
+    size, shape = rows.weights.shape[-1], jax.eval_shape(function, _first(rows))
+    blocks = -(-length // size)
+
+    def write(index: Array, out: Array) -> Array:
+        values = function(jax.tree.map(lambda leaf: leaf[index], rows))
+        return lax.dynamic_update_slice_in_dim(out, values, index * size, -1)
+
+    empty = tie(jnp.zeros((*shape.shape[:-1], blocks * size), shape.dtype), rows)
+    return lax.fori_loop(0, blocks, write, empty)[..., :length]
+
+
 def unblock(blocked: Any, n: int | None = None) -> Any:
     """Turn `(blocks, ..., rows)` into `(..., n)`."""
     xp, blocked = namespace(blocked)

@@ -11,6 +11,7 @@ from jaxecon.numerics.logarithm import log, log1p
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 _FAR_TAIL = 6.0
 _FRACTION_TERMS = 20
+_STIRLING_SHIFT = 8
 
 
 @jax.custom_jvp
@@ -107,3 +108,36 @@ def log_gumbel_cdf(x: Array) -> Array:
         -1 / 2 + rate * (1 / 24 + rate**2 * (-1 / 2880 + rate**2 * (1 / 181440 - rate**2 / 9676800)))
     )
     return jnp.where(low, x + series, log1mexp(jnp.where(low, 1, rate)))
+
+
+def log1p_shortfall(x: Array) -> Array:
+    """Return `1 - log(1 + x) / x` for `x >= 0`, which is about `x / 2` near zero."""
+    near = x < 0.01
+    small, large = jnp.where(near, x, 0), jnp.where(near, 1, x)
+    series = jnp.zeros_like(small)
+    for term in range(9, 1, -1):
+        series = small * (1 / term - series)
+    return jnp.where(near, series, 1 - log1p(large) / large)
+
+
+def _stirling_remainder(reciprocal: Array) -> Array:
+    series = jnp.zeros_like(reciprocal)
+    for coefficient in (-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12):
+        series = coefficient + series * reciprocal**2
+    return series * reciprocal
+
+
+def log_rising(y: Array, alpha: Array) -> Array:
+    """Return the sum of `log(1 + j alpha)` over `j < y`: a difference of log gammas that vanishes with `alpha`.
+
+    It is Stirling's series at `1 / alpha + 8`, stepped back down.
+    """
+    shifted = alpha / (1 + _STIRLING_SHIFT * alpha)
+    growth = y * shifted
+    value = (y - 0.5) * log1p(growth) - y * log1p_shortfall(growth) + y * log1p(_STIRLING_SHIFT * alpha)
+    value += _stirling_remainder(shifted / (1 + growth)) - _stirling_remainder(shifted)
+    product_less_one, scale = jnp.zeros_like(growth), jnp.ones_like(shifted)
+    for j in range(_STIRLING_SHIFT):
+        product_less_one = product_less_one * (1 + (y + j) * alpha) + scale * y * alpha
+        scale = scale * (1 + j * alpha)
+    return value - log1p(product_less_one / scale)

@@ -15,6 +15,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxecon.numerics.control import tie
+
 _digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
@@ -48,6 +50,14 @@ def stage(function: Callable[..., Any], *examples: Any) -> tuple[Staged, Any]:
     debug_info = jaxpr.debug_info._replace(arg_names=None)
     steps = core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info)
     return Staged(constants, Program(steps, _digest(steps))), shapes
+
+
+def stage_like(function: Callable[..., Any], examples: tuple[Any, ...], like: Any) -> Staged:
+    """Stage `function` for arguments that, under `shard_map`, vary as `like` and the function's own constants do."""
+    staged = stage(function, *examples)[0]
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        staged = stage(function, *tie(examples, (like, staged)))[0]
+    return staged
 
 
 def describe(value: Any) -> str:

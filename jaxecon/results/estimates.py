@@ -62,7 +62,8 @@ class Inference(Displayed):
             )
         if isinstance(index, int) and not -len(self.coef) <= index < len(self.coef):
             raise IndexError(f"Index {index} is outside a batch of {len(self.coef)}.")
-        return jax.tree.map(lambda leaf: leaf[index], self)
+        source = getattr(self, "_source", None)
+        return jax.tree.map(lambda leaf: leaf[index], self) if source is None else source.pick(self, index)
 
     @property
     def __maketables_coef_table__(self) -> Any:

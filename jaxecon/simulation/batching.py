@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from jaxecon.data.layout import cores
+from jaxecon.numerics.parallel import cores
 from jaxecon.numerics.staging import Program, Staged
 
 _CPU_BATCH_BYTES = 2**21  # the largest array of a batch, so that its working set stays in cache

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxecon.numerics.control import ratio, select, tie
+from jaxecon.numerics.control import ratio, select, while_loop
 from jaxecon.numerics.precision import tolerance
 
 
@@ -53,7 +53,7 @@ def one_sided(vectors: Array, active: Array) -> Array:
     zeros = jnp.zeros(size, vectors.dtype)
     nothing = jnp.zeros(vectors.shape[::2], bool)
     first = _State(jnp.diag(zeros), zeros, zeros > 0, nothing, jnp.int32(0), ~active)
-    return lax.while_loop(lambda s: ~s.done & (s.steps < 100 + 50 * size), step, tie(first, vectors)).found
+    return while_loop(lambda s: ~s.done & (s.steps < 100 + 50 * size), step, first, vectors).found
 
 
 def _project(state: _State, total: Array) -> tuple[Array, Array]:

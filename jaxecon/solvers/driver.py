@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxecon.errors import Status
-from jaxecon.numerics.control import tie
+from jaxecon.numerics.control import while_loop
 from jaxecon.numerics.linalg import inverse
 
 RUNNING = -1
@@ -57,7 +57,7 @@ def drive(
 
     status = jnp.where(active, RUNNING, int(Status.BAD_INPUT)).astype(jnp.int32)
     first = Run(state, status, jnp.int32(-1), jnp.int32(0))
-    run = lax.while_loop(lambda run: run.status == RUNNING, body, tie(first, first))
+    run = while_loop(lambda run: run.status == RUNNING, body, first)
     return run._replace(n_iter=jnp.maximum(run.n_iter, 0))
 
 

@@ -88,6 +88,11 @@ def newton(
             singular |= inflation(hessian, metric) > len(start) + 1 / tolerance(1e-6)
             singular |= first_curvature @ jnp.diagonal(metric) > 1 / tolerance(1e-10)
 
+        length = jnp.ones_like(decrement)
+        if guarded and not convex:  # near an inflection the step is vast, and could land on a plateau
+            length = jnp.minimum(
+                jnp.sqrt(ratio(4 * (local.unit + decrement), first_curvature @ direction**2)), 1
+            )
         moved = _State(
             theta,
             local.value,

@@ -1,0 +1,113 @@
+"""Covariances and predictions for a model whose rows are groups of the user's rows."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxecon.covariance.cluster import Cluster
+from jaxecon.data import columns
+from jaxecon.data.layout import Layout
+from jaxecon.data.sample import PerRow, Sample
+from jaxecon.data.table import Table, is_table
+from jaxecon.engine.derived import over_batch, usable_coef
+from jaxecon.engine.index_loss import LIMIT
+from jaxecon.engine.model import Model
+from jaxecon.engine.prediction import Predictor
+from jaxecon.engine.requests import Request
+from jaxecon.errors import InputError
+from jaxecon.numerics.control import is_traced, kernel, ratio
+from jaxecon.numerics.rows import Rows, unblock
+from jaxecon.numerics.special import sigmoid
+from jaxecon.results.fit import Fit
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupRequest(Request):
+    """A covariance over groups, from labels given by row."""
+
+    classes: tuple[type, ...] = (Cluster,)
+    sets: Any = None
+
+    def resolve(self, sample: Sample) -> tuple[Any, str]:
+        given = self.per_row()
+        return super().resolve(
+            self.sets.sample({name: sample.vector(ids, name) for name, ids in given.items()}, given)
+        )
+
+
+class ChoiceShare(Model):
+    """One row's probability as a logit against the rest of its group, so that effects are on its own probability.
+
+    The rest's inclusive value is given to first order in the coefficients, which is all the delta method reads.
+    """
+
+    absorbs_intercept = True
+
+    def predict(self, kind: str, indices: Array, coef: Array, setting: Any) -> Array:
+        return sigmoid(indices[0] - setting["rest"] - coef @ setting["rest_design"])
+
+
+@kernel("layout")
+def _with_rest(rows: Rows, coef: Array, codes: Array, layout: Layout) -> Rows:
+    design, length = unblock(rows.X[0])[1:], codes.size
+    index = coef @ design + (0 if rows.offset is None else unblock(rows.offset))
+    codes = unblock(codes)
+
+    def softened(index: Array) -> tuple[Array, Array, Array]:
+        top = jax.lax.stop_gradient(jnp.maximum(jax.ops.segment_max(index, codes, length), -1e30))[codes]
+        terms = jnp.exp(index - top) * jnp.concatenate([jnp.ones_like(design[:1]), design])
+        return top, terms, jax.ops.segment_sum(terms.T, codes, length)[codes].T
+
+    # Subtracting a row from its group's total is accurate for all but the best row, whose rest is summed anew.
+    top, terms, totals = softened(index)
+    places = jnp.arange(length)
+    best = places == jax.ops.segment_min(jnp.where(index == top, places, length), codes, length)[codes]
+    second, _, others = softened(jnp.where(best, -jnp.inf, index))
+    rest = jnp.where(best, others, totals - terms)
+    value = jnp.where(
+        rest[0] == 0,
+        index - LIMIT,
+        jnp.where(best, second, top) + jnp.log(jnp.where(rest[0] == 0, 1, rest[0])),
+    )
+    average = ratio(rest[1:], rest[0])
+    full = layout._replace(n=length)
+    return rows._replace(extra={"rest": full.pack(value - coef @ average), "rest_design": full.pack(average)})
+
+
+@dataclasses.dataclass(frozen=True)
+class ChoicePredictor(Predictor):
+    """Predicts each row's share of its group. New data needs the group's column, or `group=`."""
+
+    group: str | None = None
+
+    def _grouped(self, fit: Fit, layout: Layout, rows: Rows, group: Any) -> tuple[Layout, Rows]:
+        if is_traced(group):
+            raise InputError("group must be concrete labels.")
+        columns.require_finite(group, "group")
+        padding = np.arange(layout.n, layout.blocks * layout.size)
+        codes = np.concatenate([group.remove_unused_categories().codes, padding]).reshape(layout.blocks, -1)
+        return layout, _with_rest(rows, usable_coef(fit), codes.astype(np.int32), layout._replace(n=0))
+
+    def sample_rows(self, fit: Fit, options: dict[str, Any]) -> tuple[Layout, Rows]:
+        layout, rows = super().sample_rows(fit, options)
+        return self._grouped(fit, layout, rows._replace(limits=None), fit._source.sample.vectors["group"])
+
+    def new_rows(self, fit: Fit, new: Any, options: dict[str, Any]) -> tuple[Layout, Rows]:
+        group = options.pop("group", self.group)
+        if group is None:
+            raise InputError("The fit's group was a vector, so predicting on new data needs group= too.")
+        layout, rows = super().new_rows(fit, new, options)
+        table = Table(new, layout.n) if is_table(new) else Table(n=layout.n)
+        return self._grouped(fit, layout, rows, PerRow(group, "label").read(table, "group"))
+
+    def predict(self, fit: Fit, new: Any, kind: str, **options: Any) -> Any:
+        return over_batch(lambda fit: Predictor.predict(self, fit, new, kind, **options))(fit)
+
+    def rows_at_means(self, *_: Any) -> Rows:
+        raise InputError(
+            "A conditional logit has no prediction at the means, which would leave nothing to choose between."
+        )

@@ -1,0 +1,314 @@
+"""The penalized problem on one sample or training fold, and the route that solves it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxecon.data.sample import is_valid
+from jaxecon.engine.indices import row_derivatives
+from jaxecon.engine.least_squares import Linear
+from jaxecon.engine.model import Model
+from jaxecon.errors import Status
+from jaxecon.numerics.control import is_traced, kernel, rarely, ratio, shadow, tie
+from jaxecon.numerics.linalg import gram, inverse
+from jaxecon.numerics.precision import tolerance
+from jaxecon.numerics.rows import Rows, concatenate_rows, map_rows, mean, sum_rows, unblock, weigh
+from jaxecon.solvers.homotopy import lasso_path
+from jaxecon.solvers.proximal import SWAPS, Penalty, Progress, Smooth, follow
+from jaxecon.solvers.ridge import Pencil
+
+MAX_WORKING_SET = 6000
+_FIRST_WORKING_SET = 160
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What selects the route. `mix` is "lasso", "ridge", or "net" for any other or a traced `l1_ratio`."""
+
+    model: Model
+    intercept: bool
+    standardize: bool
+    mix: str
+    wide: bool
+
+    @property
+    def gaussian(self) -> bool:
+        return isinstance(self.model, Linear)
+
+
+class Data(NamedTuple):
+    """Rows in one run. The design is centered and scaled by constants, which keeps it well conditioned."""
+
+    design: Array
+    y: Array
+    weights: Array
+    offset: Array
+    center: Array
+    scale: Array
+    level: Array  # what a Gaussian outcome was centered by
+    valid: Array
+
+
+class Training(NamedTuple):
+    """One fold's problem. Its weights sum to one; a narrow Gaussian problem is summed into `gram` and `moments`."""
+
+    weights: Array
+    penalty: Penalty
+    start: Array
+    size: Array  # of a gradient
+    gram: Array | None
+    moments: Array | None
+
+
+@kernel("settings", "length")
+def prepare(settings: Settings, rows: Rows, length: int) -> tuple[Data, Any]:
+    """Return the data and, for a narrow Gaussian problem, the sums that each fold subtracts its own from."""
+    frozen, total = lax.stop_gradient(rows), lax.stop_gradient(rows.weights.sum())
+    center = sum_rows(lambda block: block.X[0] @ block.weights, frozen) / total * settings.intercept
+    center = center.at[0].set(0)
+    squares = sum_rows(lambda block: jnp.square(block.X[0] - center[:, None]) @ block.weights, frozen) / total
+    varies = squares > tolerance(1e-28) * center**2
+    scale = jnp.where(varies, jnp.sqrt(squares), 1)
+    design = concatenate_rows(
+        lambda block: (block.X[0] - center[:, None]) * (varies / scale)[:, None], rows, length
+    )
+
+    supported = map_rows(lambda block: settings.model.supports(block.y) | (block.weights == 0), rows).all()
+    if settings.gaussian:
+        rows = rows.less_offset()
+        level = lax.stop_gradient(mean(rows, rows.y)) * settings.intercept
+    else:
+        level = lax.stop_gradient(settings.model.start(rows)[0]).reshape(())
+    y, weights = unblock(rows.y - level * settings.gaussian, length), unblock(rows.weights, length)
+    offset = jnp.zeros_like(y) if rows.offset is None else unblock(rows.offset, length)
+    data = Data(
+        design, y, weights, offset, center, scale, level, is_valid(rows) & supported & jnp.isfinite(level)
+    )
+    return data, _sums(lax.stop_gradient(data)) if settings.gaussian and not settings.wide else None
+
+
+def _sums(data: Data) -> tuple[Array, Array]:
+    return gram(data.design, data.weights), data.design @ (data.weights * data.y)
+
+
+def held_out(data: Data, positions: Array) -> Data:
+    """Return a fold's rows. A position past the end fills a fold that is short, and has no weight."""
+    inside = jnp.minimum(positions, len(data.y) - 1)
+    weights = data.weights[inside] * (positions < len(data.y))
+    return data._replace(
+        design=data.design[:, inside], y=data.y[inside], weights=weights, offset=data.offset[inside]
+    )
+
+
+def _penalty(
+    settings: Settings, data: Data, first: Array, second: Array, factors: Array, l1_ratio: Array
+) -> Penalty:
+    """Return the penalty, given the columns' first and second moments in the fold."""
+    variance = second - first**2
+    varies = variance > tolerance(1e-13) * second
+    usable = varies | (jnp.arange(len(first)) == 0) if settings.intercept else second > 0
+    unit = (
+        jnp.sqrt(jnp.where(varies, variance, jnp.where(usable, second, 1)))
+        if settings.standardize
+        else 1 / data.scale
+    )
+    return Penalty(l1_ratio * factors * unit, (1 - l1_ratio) * factors * unit**2, unit, usable)
+
+
+def training(
+    settings: Settings, data: Data, sums: Any, positions: Array, factors: Array, l1_ratio: Array
+) -> Training:
+    """Set up the problem without the rows at `positions`."""
+    weights = data.weights.at[positions].set(0, mode="drop")
+    total = weights.sum()
+    weights = weights / total
+    products = moments = None
+    if sums is not None:
+        products, moments = jax.tree.map(
+            lambda whole, own: (whole - own) / total, sums, _sums(held_out(data, positions))
+        )
+    if products is not None and settings.intercept:
+        first, second = products[0], jnp.diagonal(products)
+    else:
+        first, second = data.design @ weights, jnp.square(data.design) @ weights
+    # The subtraction leaves rounding in a column that is constant on the fold, which must not pass for variation.
+    penalty = _penalty(
+        settings, data, first, jnp.where(second > tolerance(1e-13), second, 0), factors, l1_ratio
+    )
+    start = jnp.zeros_like(first).at[0].set(data.level * (settings.intercept and not settings.gaussian))
+    return Training(weights, penalty, start, jnp.sqrt(jnp.square(data.y) @ weights), products, moments)
+
+
+def smooth_part(settings: Settings, data: Data, fold: Training, screened: bool) -> Smooth:
+    """Return the mean loss in the solver's terms."""
+    if fold.gram is not None:
+
+        def from_sums(products: Array, coef: Array) -> tuple[Array, Array, Any]:
+            descent = fold.moments - products @ coef
+            return -coef @ (fold.moments + descent) / 2, descent, ()
+
+        return Smooth(fold.gram, from_sums, lambda products, *_: products, None, fold.size, True)
+
+    def from_rows(design: Array, coef: Array) -> tuple[Array, Array, Any]:
+        index = (coef @ design + data.offset)[None]
+        parts = row_derivatives(lambda index: settings.model.loss(index, data.y), index)
+        values, slopes, curvatures = (weigh(fold.weights, part.reshape(-1)) for part in parts)
+        return values.sum(), -(design @ slopes), (slopes, curvatures)
+
+    def hessian(some: Array, others: Array, by_row: Any) -> Array:
+        return (some * by_row[1]) @ others.T
+
+    outside = (lambda by_row: -(data.design @ by_row[0])) if screened else None
+    return Smooth(data.design, from_rows, hessian, outside, fold.size, settings.gaussian)
+
+
+@kernel("settings", "capacity")
+def _follow(
+    settings: Settings, data: Data, fold: Training, lams: Array, progress: Any, capacity: int, active: Array
+) -> Progress:
+    progress = Progress.at_start(fold.start, len(lams)) if progress is None else progress
+    smooth = smooth_part(settings, data, fold, capacity < len(fold.start))
+    return follow(smooth, fold.penalty, lams, tie(progress, (data, fold, lams)), capacity, active)
+
+
+def _iterated(
+    settings: Settings, data: Data, fold: Training, lams: Array, active: Array
+) -> tuple[Array, Array]:
+    """Take the general route. On concrete wide data the working set starts small and grows."""
+    size, n = data.design.shape
+
+    def fitted(capacity: int) -> int:
+        return size if not settings.wide or size < capacity + 2 * SWAPS else capacity
+
+    usual = fitted(n + 4 * SWAPS if settings.mix == "lasso" else min(4 * n + 4 * SWAPS, MAX_WORKING_SET))
+    capacity = (
+        usual if is_traced(data, fold, lams) or not settings.wide else min(fitted(_FIRST_WORKING_SET), usual)
+    )
+    progress = _follow(settings, data, fold, lams, None, capacity, active)
+    while (
+        not is_traced(progress) and int(progress.done) < len(lams) and capacity < min(size, MAX_WORKING_SET)
+    ):
+        grown = fitted(min(int(2.2 * capacity), MAX_WORKING_SET))
+        capacity = min(grown, usual) if capacity < usual else grown
+        progress = _follow(settings, data, fold, lams, progress, capacity, active)
+    return progress.coefs, progress.status
+
+
+@kernel("settings")
+def _directly(
+    settings: Settings, fold: Training, lams: Array, valid: Array
+) -> tuple[tuple[Array, Array], Array]:
+    """Solve a narrow Gaussian lasso or ridge for all lambdas at once, and say if that needs repair."""
+    assert fold.gram is not None and fold.moments is not None
+    penalty = fold.penalty
+    if settings.mix == "lasso":
+        coefs = lasso_path(fold.gram, fold.moments, penalty.l1, penalty.usable, lams)
+    else:
+        coefs = Pencil.of(fold.gram, penalty.l2, penalty.usable).path(
+            fold.gram, fold.moments, penalty.l2, lams
+        )
+    optimal = penalty.violation(lams[:, None], coefs, fold.moments - coefs @ fold.gram, fold.size) <= 1
+    return (coefs, jnp.zeros(len(lams), jnp.int32)), valid & ~optimal.all()
+
+
+@kernel("settings", "free")
+def in_row_space(
+    settings: Settings, data: Data, fold: Training, free: tuple[int, ...]
+) -> tuple[Data, Training, Array]:
+    """Restate a wide ridge problem on its free columns and n others. Also return the map back from those n."""
+    reach = jnp.where(fold.penalty.usable, ratio(1, fold.penalty.l2), 0)
+    values, vectors = jnp.linalg.eigh(gram(data.design.T, reach))
+    keep = values > tolerance(1e-14) * values[-1]
+    norms = jnp.linalg.norm(vectors * jnp.sqrt(fold.weights.max()), axis=0)
+    own = jnp.array(free, int)
+    design = jnp.concatenate([data.design[own], vectors.T * (keep / norms)[:, None]])
+    l2 = jnp.concatenate([jnp.zeros(len(free), values.dtype), ratio(1.0 * keep, values * norms**2)])
+    penalty = Penalty(
+        0 * l2,
+        l2,
+        jnp.concatenate([fold.penalty.unit[own], l2[len(free) :]]),
+        jnp.concatenate([fold.penalty.usable[own], keep]),
+    )
+    narrow = data._replace(design=design, weights=fold.weights)
+    sums = _sums(narrow) if settings.gaussian else (None, None)
+    start = jnp.concatenate([fold.start[own], jnp.zeros_like(values)])
+    return (
+        narrow,
+        Training(fold.weights, penalty, start, fold.size, *sums),
+        vectors.T * ratio(1.0 * keep, values * norms)[:, None],
+    )
+
+
+@kernel("free")
+def _from_row_space(coefs: Array, back: Array, data: Data, fold: Training, free: tuple[int, ...]) -> Array:
+    reach = jnp.where(fold.penalty.usable, ratio(1, fold.penalty.l2), 0)
+    return (
+        (coefs[:, len(free) :] @ back @ data.design.T * reach)
+        .at[:, jnp.array(free, int)]
+        .set(coefs[:, : len(free)])
+    )
+
+
+def solve(
+    settings: Settings, data: Data, fold: Training, lams: Array, free: tuple[int, ...]
+) -> tuple[Array, Array]:
+    """Return the working coefficients and a status for each lambda, largest first. They have no derivatives."""
+    if settings.wide and settings.mix == "ridge":
+        narrow, reduced, back = in_row_space(settings, data, fold, free)
+        coefs, status = solve(dataclasses.replace(settings, wide=False), narrow, reduced, lams, ())
+        return _from_row_space(coefs, back, data, fold, free), status
+    if fold.gram is None or settings.mix == "net":
+        return _iterated(settings, data, fold, lams, data.valid)
+    found, doubtful = _directly(settings, fold, lams, data.valid)
+    return rarely(doubtful, lambda held: _iterated(settings, *held), (data, fold, lams, doubtful), found)
+
+
+def with_derivatives(
+    settings: Settings,
+    data: Data,
+    positions: Array,
+    factors: Array,
+    l1_ratio: Array,
+    lams: Array,
+    coefs: Array,
+) -> Array:
+    """Differentiate solutions through their optimality conditions on the active set."""
+    fold = training(settings, data, None, positions, factors, l1_ratio)
+    smooth, penalty = smooth_part(settings, data, fold, False), fold.penalty
+
+    def one(pair: tuple[Array, Array]) -> Array:
+        lam, known = pair
+        active = penalty.usable & ((known != 0) | (penalty.l1 == 0))
+
+        def condition(coef: Array) -> Array:
+            coef = jnp.where(active, coef, 0)
+            return active * (
+                lam * (penalty.l1 * jnp.sign(known) + penalty.l2 * coef)
+                - smooth.evaluate(data.design, coef)[1]
+            )
+
+        def solve_tangent(hessian_times: Any, vector: Array) -> Array:
+            if not settings.wide:
+                return inverse(jax.jacfwd(hessian_times)(known), active) @ vector
+            operator = lambda v: hessian_times(v) + v * ~active  # noqa: E731
+            return jax.scipy.sparse.linalg.cg(
+                operator, vector, tol=tolerance(1e-13), maxiter=20 * len(data.y)
+            )[0]
+
+        return lax.custom_root(condition, known, lambda _, known: known, solve_tangent)
+
+    return shadow(coefs, lax.map(one, (lams, tie(lax.stop_gradient(coefs), (data, lams)))))
+
+
+def to_original(settings: Settings, data: Data, coefs: Array, status: Array) -> tuple[Array, Array]:
+    """Return the coefficients on the data's own scale, with NaN where no estimate exists."""
+    coefs = coefs / data.scale
+    if settings.intercept:
+        coefs = coefs.at[..., 0].add(data.level * settings.gaussian - coefs @ data.center)
+    status = jnp.where(data.valid, status, int(Status.BAD_INPUT))
+    return jnp.where(
+        ((status == Status.BAD_INPUT) | (status == Status.SEPARATED))[..., None], jnp.nan, coefs
+    ), status

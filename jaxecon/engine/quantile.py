@@ -1,0 +1,230 @@
+"""Quantile regression: the exact fit at one tau, and its covariance."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxecon.covariance import sparsity
+from jaxecon.covariance.cluster import Clustered
+from jaxecon.covariance.sandwich import Covariance, Sandwich
+from jaxecon.engine.index_loss import IndexLoss, IndexScorer
+from jaxecon.engine.least_squares import Linear, Solution
+from jaxecon.engine.optimum import Inferred, Optimum, infer
+from jaxecon.errors import Status
+from jaxecon.losses import check
+from jaxecon.numerics.control import kernel, ratio, tie
+from jaxecon.numerics.linalg import complete, gram, inflation, inverse, inverse_root
+from jaxecon.numerics.parallel import map_on_cores
+from jaxecon.numerics.precision import tolerance
+from jaxecon.numerics.rows import Rows, concatenate_rows, take, unblock
+from jaxecon.numerics.selection import weighted_quantile
+from jaxecon.solvers.interior import starting_basis
+from jaxecon.solvers.simplex import Program, simplex
+
+
+class Problem(NamedTuple):
+    """What all the taus share: the rows in one run, on a design that is orthonormal."""
+
+    program: Program
+    counts: Array
+    to_coef: Array
+    meat: Array  # X'X of the weighted rows
+    start: Array
+    valid: Array
+
+
+class Solved(NamedTuple):
+    """The optimal vertex at one tau."""
+
+    tau: Array
+    basis: Array
+    ties: Array
+    status: Array
+    pivots: Array
+
+
+def over_taus(function: Callable[..., Any], batched: Any, shared: Any) -> Any:
+    """Apply `function(batched, *shared)` at one tau, or at each of a leading tau axis."""
+    if np.ndim(jax.tree.leaves(batched)[0]) == 0:
+        return function(batched, *shared)
+    return map_on_cores(function, batched, shared)
+
+
+@kernel("length")
+def prepare(rows: Rows, mean_fit: Solution, valid: Array, length: int) -> Problem:
+    """Whiten the design by the least-squares fit, which has also found its rank."""
+    loss, keep = mean_fit.loss, mean_fit.loss.keep(rows)
+    root = inverse_root(complete(mean_fit.hessian, keep)) * keep
+    design = concatenate_rows(lambda block: root.T @ loss.view(block).designs[0], rows, length)
+    y, weights, counts = (unblock(part, length) for part in (rows.less_offset().y, rows.weights, rows.counts))
+    lengths = jnp.sqrt(jnp.square(lax.stop_gradient(design)).sum(0))
+    program = Program(
+        design, y, weights, lengths, ~keep, jnp.eye(len(keep), dtype=y.dtype), jnp.zeros(len(keep), y.dtype)
+    )
+    meat = gram(design, ratio(weights**2, counts))
+    return Problem(
+        program, counts, loss.to_raw(rows) @ root, meat, mean_fit.theta @ mean_fit.hessian @ root, valid
+    )
+
+
+def _solve(program: Program, tau: Array, start: Array, valid: Array) -> Solved:
+    program, fixed, start = lax.stop_gradient((program, tie(tau, program), start))
+    valid = valid & (fixed > 0) & (fixed < 1)
+    vertex = simplex(program, fixed, starting_basis(program, fixed, start, valid), valid)
+    certified = (vertex.violations.max() == 0) & jnp.isfinite(vertex.theta.sum())
+    status = jnp.where(
+        valid, jnp.where(certified, int(Status.OK), int(Status.MAX_ITER)), int(Status.BAD_INPUT)
+    )
+    return Solved(tau, vertex.basis, vertex.resid == 0, status, vertex.pivots)
+
+
+@kernel()
+def solve(tau: Array, problem: Problem) -> Solved:
+    """Find and certify the optimal vertex."""
+    return _solve(problem.program, tau, problem.start, problem.valid)
+
+
+def _through(design: Array, y: Array, pinned: Array) -> Array:
+    """Return the coefficients that interpolate k rows. All derivatives in the data come from here."""
+    identity = jnp.eye(len(pinned), dtype=y.dtype)
+    return jnp.linalg.solve(jnp.where(pinned | pinned[:, None], identity, design.T), jnp.where(pinned, 0, y))
+
+
+def working_fit(solved: Solved, program: Program) -> tuple[Array, Array]:
+    """Return the working coefficients and the residuals."""
+    theta = _through(program.design[:, solved.basis], program.y[solved.basis], program.pinned)
+    return theta, jnp.where(solved.ties | (program.weights == 0), 0, program.y - theta @ program.design)
+
+
+@kernel("intercept")
+def describe(solved: Solved, problem: Problem, rows: Rows, intercept: bool) -> Optimum:
+    """Return the estimate with its fit statistics."""
+    program, tau = problem.program, solved.tau
+    theta, resid = working_fit(solved, program)
+    interpolated = take(rows.less_offset(), solved.basis)
+    objective = check(0.0, resid, tau) @ program.weights
+    level = weighted_quantile(program.y, program.weights, tau * program.weights.sum()) if intercept else 0.0
+    null_objective = check(level, program.y, tau) @ program.weights
+    return Optimum(
+        scorer=None,
+        theta=theta,
+        bread=problem.meat,
+        keep=~program.pinned,
+        coef=_through(interpolated.X[0], interpolated.y, program.pinned),
+        to_coef=problem.to_coef,
+        collinear=program.pinned,
+        unbounded=jnp.zeros_like(program.pinned),
+        rank=(~program.pinned).sum(),
+        objective=objective,
+        status=solved.status,
+        n_iter=solved.pivots,
+        facts={
+            "tau": tau,
+            "r2_pseudo": jnp.where(null_objective > 0, 1 - ratio(objective, null_objective), jnp.nan),
+        },
+    )
+
+
+@kernel()
+def _kernel_hessian(solved: Solved, problem: Problem) -> Array:
+    program = problem.program
+    precision = ratio(program.weights, problem.counts)
+    density = sparsity.kernel_density(precision * working_fit(solved, program)[1], problem.counts, solved.tau)
+    return gram(program.design, density * precision * program.weights)
+
+
+@kernel()
+def _neighbors(tau: Array, problem: Problem) -> tuple[Array, Array]:
+    width = sparsity.bandwidth(tau, problem.counts.sum())
+    return tau - width, tau + width
+
+
+@kernel()
+def _difference_hessian(lower: Solved, upper: Solved, problem: Problem) -> Array:
+    program = problem.program
+    low, high = (working_fit(solved, program)[0] for solved in (lower, upper))
+    size = lax.stop_gradient(jnp.linalg.norm(low) + jnp.linalg.norm(high)) * program.lengths
+    density = sparsity.difference_density((high - low) @ program.design, size, (upper.tau - lower.tau) / 2)
+    return jnp.where(
+        lower.status + upper.status == 0, gram(program.design, density * program.weights), jnp.nan
+    )
+
+
+@kernel("room")
+def _constant_hessian(solved: Solved, problem: Problem, room: int) -> Array:
+    program = problem.program
+    resid = ratio(program.weights, problem.counts) * working_fit(solved, program)[1]
+    ranks, values, used = sparsity.nearest_residuals(
+        resid, problem.counts, solved.tau, (~program.pinned).sum(), room
+    )
+    span = ranks[-1] - ranks[0]
+    design, none = jnp.stack([jnp.ones_like(ranks), (ranks - ranks[0]) / span]), jnp.zeros(2, ranks.dtype)
+    line = Program(
+        design, values, 1.0 * used, jnp.linalg.norm(design, axis=0), none > 0, jnp.diag(none), none
+    )
+    median = _solve(line, jnp.asarray(0.5, ranks.dtype), none, used.any())
+    slope = working_fit(median, line)[0][1] / span
+    return jnp.where((median.status == Status.OK) & (slope > 0), problem.meat / slope, jnp.nan)
+
+
+def hessian(solved: Solved, problem: Problem, kind: str, room: int) -> Array:
+    """Return `sum f x x'` under one estimate of the density `f`."""
+    if kind == "nid":
+        return _difference_hessian(*(solve(tau, problem) for tau in _neighbors(solved.tau, problem)), problem)
+    return _constant_hessian(solved, problem, room) if kind == "iid" else _kernel_hessian(solved, problem)
+
+
+def regular_inverse(matrix: Array, keep: Array) -> tuple[Array, Array]:
+    """Return the inverse, or zeros, and whether there is one."""
+    regular = inflation(complete(matrix, keep), inverse(matrix, keep)) < 1 / tolerance(1e-12)
+    diagonal = jnp.diagonal(matrix)
+    regular &= jnp.where(keep, diagonal, jnp.inf).min() > tolerance(1e-14) * diagonal.max()
+    return regular * inverse(
+        jnp.where(regular, matrix, jnp.eye(len(keep), dtype=matrix.dtype)), keep
+    ), regular
+
+
+def score_rows(solved: Solved, problem: Problem) -> tuple[IndexScorer, Rows]:
+    """Return a scorer and rows whose scores are `x (tau - 1[r < 0])`, up to sign."""
+    program = problem.program
+    slopes = solved.tau - (working_fit(solved, program)[1] < 0)
+    scorer = IndexScorer(IndexLoss(Linear(), (None,)), jnp.zeros_like(problem.start))
+    return scorer, Rows((program.design[None],), slopes[None], program.weights[None], problem.counts[None])
+
+
+def on_one_run(plan: Clustered, length: int) -> Clustered:
+    """Lay the cluster codes out as the problem's rows are."""
+    return jax.tree.map(lambda codes: unblock(codes, length)[None], plan)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _QuantileCovariance:
+    meat: Array
+    regular: Array
+    clustered: Clustered | None
+
+    def estimate(self, fit: Sandwich) -> Covariance:
+        found = (
+            Covariance(fit.around(self.meat), fit.df_resid)
+            if self.clustered is None
+            else self.clustered.estimate(fit)
+        )
+        return found._replace(matrix=jnp.where(self.regular, found.matrix, jnp.nan))
+
+
+@kernel()
+def covariance(
+    solved: Solved, optimum: Optimum, curvature: Array, problem: Problem, plan: Any, n_dropped: Any
+) -> Inferred:
+    """Return the fit's numbers under the sandwich with this Hessian; `plan` is None unless it is clustered."""
+    bread, regular = regular_inverse(curvature, optimum.keep)
+    scorer, rows = score_rows(solved, problem)
+    clustered = None if plan is None else on_one_run(plan, len(problem.counts))
+    estimator = _QuantileCovariance(solved.tau * (1 - solved.tau) * problem.meat, regular, clustered)
+    return infer(estimator, rows, dataclasses.replace(optimum, scorer=scorer, bread=bread), n_dropped, False)

@@ -1,0 +1,40 @@
+"""Losses for ordered and nominal outcomes."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxecon.numerics.logarithm import log
+from jaxecon.numerics.special import log1mexp, log_normal_cdf, softplus
+
+_FAR = 800.0  # exp(-800) is zero
+
+
+def _finite(lower: Array, upper: Array) -> tuple[Array, Array]:
+    """Replace an open end by one that is as good as open, which keeps the derivatives finite."""
+    low, high = (jnp.where(jnp.isinf(end), 0, end) for end in (lower, upper))
+    far_low, far_high = lax.stop_gradient((jnp.minimum(high, 0) - _FAR, jnp.maximum(low, 0) + _FAR))
+    return jnp.where(jnp.isinf(lower), far_low, low), jnp.where(jnp.isinf(upper), far_high, high)
+
+
+def logistic_interval(lower: Array, upper: Array) -> Array:
+    """Return `-log P(lower < e <= upper)` for a logistic `e`: the ordered logit's loss at cut points less the index."""
+    lower, upper = _finite(lower, upper)
+    return softplus(lower) + softplus(-upper) - log1mexp(upper - lower)
+
+
+def normal_interval(lower: Array, upper: Array) -> Array:
+    """Return `-log P(lower < e <= upper)` for a standard normal `e`: the loss of ordered probit and interval regression."""
+    lower, upper = _finite(lower, upper)
+    mirrored = lower + upper > 0  # the lower tail is the one with small numbers
+    whole, part = (
+        log_normal_cdf(jnp.where(mirrored, -lower, upper)),
+        log_normal_cdf(jnp.where(mirrored, -upper, lower)),
+    )
+    return -whole - log1mexp(whole - part)
+
+
+def choice(advantages: Array, rival: Array) -> Array:
+    """Return `log(1 + sum exp(advantages))` over the first axis, where `rival` marks the alternatives not chosen."""
+    advantages = jnp.where(rival, advantages, -_FAR)
+    top = lax.stop_gradient(jnp.maximum(advantages.max(0), 0))
+    return top + log(jnp.exp(-top) + jnp.exp(advantages - top).sum(0))

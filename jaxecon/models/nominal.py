@@ -1,0 +1,139 @@
+"""Models of a choice among unordered alternatives."""
+
+import dataclasses
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxecon import losses
+from jaxecon.data import outcomes
+from jaxecon.data.choices import ChoiceSets
+from jaxecon.data.sample import PerRow
+from jaxecon.engine.choices import ChoicePredictor, ChoiceShare, GroupRequest
+from jaxecon.engine.likelihood import fit_likelihood
+from jaxecon.engine.model import Model
+from jaxecon.models.common import LikelihoodOptions, set_up, with_intercept
+from jaxecon.models.ordered import Levelled
+from jaxecon.numerics.rows import Rows, mean
+from jaxecon.results.fit import Fit
+
+
+class Choice(Model):
+    """Each gap is a rival alternative's advantage over the one chosen."""
+
+    def chosen(self, y: Any) -> Array:
+        raise NotImplementedError
+
+    def rivals(self, y: Any) -> Array:
+        return ~self.chosen(y)
+
+    def gaps(self, indices: Array, y: Any) -> Array:
+        return jnp.where(self.rivals(y), indices - jnp.where(self.chosen(y), indices, 0).sum(0), 0)
+
+    def loss(self, gaps: Array, y: Any) -> Array:
+        return losses.choice(gaps, self.rivals(y))
+
+    def pull(self, gaps: Array, y: Any) -> Array:
+        return -1.0 * self.rivals(y)
+
+    def curvature_bound(self, slopes: Array) -> Array:
+        return slopes
+
+
+class MultinomialLogit(Choice, Levelled):
+    title = "Multinomial logit"
+
+    def widths(self) -> tuple[int, ...]:
+        return (len(self.levels) - 1,)
+
+    def offset_loading(self) -> np.ndarray:
+        return np.ones(self.widths())
+
+    def chosen(self, y: Array) -> Array:
+        return y == jnp.arange(len(self.levels))[:, None]
+
+    def gaps(self, indices: Array, y: Array) -> Array:
+        return super().gaps(jnp.pad(indices, ((1, 0), (0, 0))), y)
+
+    def start(self, rows: Rows) -> tuple[Array, ...]:
+        shares = self.shares(rows)
+        return (jnp.log(shares[1:] / shares[0]) - (0 if rows.offset is None else mean(rows, rows.offset)),)
+
+    def names(self, columns: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
+        return tuple(f"{level}: {name}" for level in self.levels[1:] for name in columns[0])
+
+    def predict(self, kind: str, indices: Array, coef: Array, setting: Any) -> Array:
+        return jax.nn.softmax(jnp.pad(indices, ((1, 0), (0, 0))), axis=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class ConditionalLogit(Choice):
+    """A row is a group. Its outcome holds, by alternative, the choice, whether it exists, and its offset."""
+
+    alternatives: int
+    title = "Conditional logit"
+
+    def widths(self) -> tuple[int, ...]:
+        return (self.alternatives,)
+
+    def chosen(self, y: Any) -> Array:
+        return y[0] == 1
+
+    def rivals(self, y: Any) -> Array:
+        return (y[0] != 1) & (y[1] == 1)
+
+    def loss(self, gaps: Array, y: Any) -> Array:
+        return super().loss(gaps + self.gaps(y[2], y), y)
+
+    def supports(self, y: Any) -> Array:
+        return ((y[0] == 0) | (y[0] == 1)).all(0) & (y[0].sum(0) == 1)
+
+    def start(self, rows: Rows) -> tuple[Array, ...]:
+        return (jnp.zeros(()),)
+
+    def names(self, columns: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
+        return columns[0][1:]
+
+
+def multinomial_logit(
+    X: Any, y: Any = None, *, levels: Any = None, **options: Unpack[LikelihoodOptions]
+) -> Fit:
+    """Fit `P(y = j) ∝ exp(x'b_j)`. The first level is the base, and coefficients run outcome by outcome.
+
+    `levels` lists the outcome's values in another order. A traced outcome is codes from zero and needs `levels`,
+    their count or their names. An offset is added to every log odds against the base.
+
+    >>> je.multinomial_logit("k5 ~ age", je.datasets.mroz()).names[:3]
+    ('1: Intercept', '1: age', '2: Intercept')
+    """
+    setup = set_up(X, y, options)
+    codes, names = outcomes.levelled(setup.sample, levels, ordered=False)
+    return setup.fit(MultinomialLogit(names), codes)
+
+
+def conditional_logit(X: Any, y: Any = None, *, group: Any, **options: Unpack[LikelihoodOptions]) -> Fit:
+    """Fit `P(row is chosen) ∝ exp(x'b)` within each `group`, which has a row for each alternative and one choice.
+
+    There is no intercept, and `nobs` counts groups. Weights and clusters are constant within a group.
+
+    >>> X = np.array([1.0, 2, 3, 1, 2, 2, 1])
+    >>> int(je.conditional_logit(X, [0, 0, 1, 1, 0, 1, 0], group=list("aaabbcc")).nobs)
+    3
+    """
+    X, options = with_intercept(X, options)
+    setup = set_up(X, y, options, {"group": PerRow(group, "label")})
+    chosen, name = outcomes.binary(setup.sample)
+    sets = ChoiceSets.of(setup.sample)
+    rows, notes = sets.rows(setup.sample, chosen)
+    sample = dataclasses.replace(setup.sample, outcome=name, notes=setup.sample.notes + notes)
+    request = GroupRequest(setup.request.vcov, setup.request.words, sets=sets)
+    predictor = dataclasses.replace(
+        ChoicePredictor.of(ChoiceShare(), sample), group=group if isinstance(group, str) else None
+    )
+    model = ConditionalLogit(len(sets.members))
+    return fit_likelihood(
+        model, sample, rows, request, setup.solver, setup.start, predictor=predictor, response=chosen
+    )

@@ -1,0 +1,131 @@
+"""What a penalized path does with its data afterwards: predict, move to another lambda, score and refit."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxecon.data.sample import Sample
+from jaxecon.engine import paths
+from jaxecon.engine.least_squares import least_squares
+from jaxecon.engine.likelihood import fit_likelihood
+from jaxecon.engine.prediction import Predictor, predict_rows
+from jaxecon.engine.requests import LEAST_SQUARES, LIKELIHOOD, Request
+from jaxecon.engine.source import Source
+from jaxecon.errors import InputError, choose
+from jaxecon.models.linear import linear_fit
+from jaxecon.numerics.control import is_traced, namespace
+from jaxecon.numerics.precision import real
+from jaxecon.numerics.rows import Rows
+from jaxecon.results.display import derived
+from jaxecon.results.fit import Fit
+from jaxecon.results.path import Path
+from jaxecon.solvers.minimize import Options
+
+
+class PathPredictor(Predictor):
+    @derived
+    def predict_path(self, path: Any, new: Any, kind: str, **options: Any) -> Any:
+        choose("kind", kind, ("response", "index"))
+        layout, rows = self.sample_rows(path, options) if new is None else self.new_rows(path, new, options)
+        _, coefs = namespace(path.coef)
+        values = jax.vmap(lambda coef: predict_rows(self.model, kind, coef, None, rows), out_axes=1)(
+            coefs.reshape(-1, coefs.shape[-1])
+        )
+        return layout.unpack(values).reshape(*coefs.shape[:-1], layout.n)
+
+
+@dataclasses.dataclass(frozen=True)
+class SelectedCoding:
+    """Some of another coding's columns."""
+
+    whole: Any
+    positions: tuple[int, ...]
+    variables: tuple[str, ...] = ()  # effects of variables would need the columns that were left out
+
+    @property
+    def intercept(self) -> bool:
+        return self.whole.intercept
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(np.array(self.whole.names, object)[list(self.positions)])
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        return tuple(np.array(self.whole.terms, object)[list(self.positions)])
+
+    def design(self, new: Any) -> Any:
+        return self.whole.design(new)[np.array(self.positions)]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PathSource:
+    """The data and the problem behind a path."""
+
+    sample: Sample
+    rows: Rows
+    problem: paths.Problem
+    fit_path: Callable[..., Path]
+    working: Any = None
+
+    def pick(self, index: Any) -> "PathSource":
+        _, working, index = namespace(self.working, index)
+        return dataclasses.replace(self, working=working[index])
+
+    def at(self, path: Path, lam: Any) -> Path:
+        if np.ndim(lam) > 0 or (not is_traced(lam) and not 0 <= lam < np.inf):
+            raise InputError(f"at() takes one lambda that is not negative, not {lam!r}.")
+        if (
+            not is_traced(path, lam)
+            and not path.single
+            and (on_grid := np.asarray(path.lam) == float(lam)).any()
+        ):
+            return path.pick(on_grid.argmax())
+        return dataclasses.replace(
+            self.fit_path(path.info, self, namespace(lam)[1].astype(real()), None), cv=None
+        )
+
+    def criteria(self, path: Path) -> tuple[Any, Any, Any]:
+        """Return the degrees of freedom, AIC and BIC."""
+        _, lams, working = namespace(path.lam, self.working)
+        found = paths.complexity(self.problem, lams.reshape(-1), working.reshape(lams.size, -1))
+        xp, (df, loss), weights, counts = namespace(found, self.rows.weights, self.rows.counts)
+        df, loss, n = df.reshape(lams.shape), loss.reshape(lams.shape), counts.sum()
+        if not self.problem.settings.gaussian:
+            deviance, count = 2 * loss * n / weights.sum(), df
+        else:
+            log_weights = (counts * xp.log(xp.where(counts > 0, weights / xp.maximum(counts, 1), 1))).sum()
+            deviance, count = n * (xp.log(4 * np.pi * loss / n) + 1) - log_weights, df + 1
+        return df, deviance + 2 * count, deviance + xp.log(n) * count
+
+    def refit(self, path: Path, options: dict[str, Any]) -> Fit:
+        sample, settings = self.sample, self.problem.settings
+        vcov = options.pop(
+            "vcov", "HC1" if "weights" in sample.vectors and not settings.gaussian else "classical"
+        )
+        if options:
+            raise InputError(f"refit takes only vcov=, not {next(iter(options))}=.")
+        xp, coef, factors, design = namespace(path.coef, self.problem.factors, sample.designs[0])
+        selected = (coef != 0) | (factors == 0)
+        count = len(coef) if xp is not np else int(selected.sum())
+        if not 0 < count <= sample.n:
+            raise InputError(
+                f"refit would have {count} columns and {sample.n} rows. Under a transformation all columns count."
+            )
+        if xp is np:
+            coding = SelectedCoding(sample.codings[0], tuple(np.flatnonzero(selected).tolist()))
+            sample = dataclasses.replace(
+                sample, codings=(coding,), designs=(jax.device_put(design[:, selected]),)
+            )
+        else:  # the shape cannot depend on the selection, so the other columns are emptied and get NaN
+            sample = dataclasses.replace(sample, designs=(design * selected[:, None],))
+        rows = self.rows._replace(X=sample.designs)
+        if settings.gaussian:
+            optimum = least_squares(rows, settings.intercept)
+            return linear_fit("Least squares", Source(sample, rows, optimum, Request(vcov, LEAST_SQUARES)))
+        return fit_likelihood(
+            settings.model, sample, rows, Request(vcov, LIKELIHOOD), Options.checked("newton", None, None)
+        )

@@ -1,0 +1,199 @@
+"""Get close to the check loss's optimal vertex: Mehrotra's interior point method, on the rows that matter."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxecon.numerics.control import rarely, ratio, tie, while_loop
+from jaxecon.numerics.linalg import column_pairs, complete, gram, inverse
+from jaxecon.numerics.precision import tolerance
+from jaxecon.numerics.selection import compress
+from jaxecon.solvers.simplex import Program, choose_basis
+
+_MAX_STEPS = 60
+_TO_BOUNDARY = 0.99995
+
+
+class _Point(NamedTuple):
+    theta: Array
+    dual: Array  # in (0, 1): one for a row above the fit
+    slack: Array  # one less the dual
+    above: Array  # the residual's positive part
+    below: Array
+    steps: Array
+
+
+def interior_point(
+    design: Array, y: Array, tau: Array, free: Array, start: Array, active: Array | bool
+) -> tuple[Array, Array]:
+    """Minimize the unweighted check loss roughly. Return the coefficients and each row's claim to be interpolated."""
+    pairs, present = column_pairs(design), jnp.any(design != 0, axis=0)
+    ones = jnp.ones_like(y)
+
+    def gap(point: _Point) -> Array:
+        return point.dual @ point.below + point.slack @ point.above
+
+    def firmness(point: _Point) -> Array:
+        return point.dual * point.slack / (point.below * point.slack + point.above * point.dual)
+
+    def unfinished(point: _Point) -> Array:
+        undecided = ((jnp.minimum(point.dual, point.slack) > 0.02 * tau * (1 - tau)) & present).sum()
+        open_gap = gap(point) > tolerance(1e-11) * (tau * point.above + (1 - tau) * point.below).sum()
+        return active & (undecided > free.sum()) & open_gap & (point.steps < _MAX_STEPS)
+
+    def step(point: _Point) -> _Point:
+        _, dual, slack, above, below, _ = point
+        weights, over_dual, over_slack = firmness(point), 1 / dual, 1 / slack
+        normal = gram(design, weights, pairs)
+        metric = inverse(
+            normal + tolerance(1e-14) * jnp.diag(jnp.diagonal(normal)), free & (jnp.diagonal(normal) > 0)
+        )
+
+        def direction(aim_below: Array, aim_above: Array) -> tuple[Array, Array, Array, Array, Array, Array]:
+            force = above - below + aim_below - aim_above
+            move = metric @ (design @ (weights * force))
+            shift = weights * (force - move @ design)
+            lower, raise_ = (
+                aim_below - below * (1 + shift * over_dual),
+                aim_above - above * (1 - shift * over_slack),
+            )
+            dual_length = _TO_BOUNDARY / jnp.maximum(
+                jnp.maximum(-shift * over_dual, shift * over_slack).max(), _TO_BOUNDARY
+            )
+            length = _TO_BOUNDARY / jnp.maximum(
+                jnp.maximum(-lower / below, -raise_ / above).max(), _TO_BOUNDARY
+            )
+            return move, shift, lower, raise_, dual_length, length
+
+        def moved(
+            move: Array, shift: Array, lower: Array, raise_: Array, dual_length: Array, length: Array
+        ) -> _Point:
+            duals = dual + dual_length * shift, slack - dual_length * shift
+            return _Point(
+                point.theta + length * move,
+                *duals,
+                above + length * raise_,
+                below + length * lower,
+                point.steps + 1,
+            )
+
+        _, shift, lower, raise_, _, _ = affine = direction(0 * ones, 0 * ones)
+        now = gap(point)
+        centering = (gap(moved(*affine)) / now) ** 3 * now / (2 * len(y))
+        return moved(
+            *direction((centering - shift * lower) * over_dual, (centering + shift * raise_) * over_slack)
+        )
+
+    resid = y - start @ design
+    margin = jnp.abs(resid).mean() / 2 + tolerance(1e-12) * jnp.abs(y).mean()
+    margin = jnp.where(margin > 0, margin, 1)
+    first = _Point(
+        start,
+        (1 - tau) * ones,
+        tau * ones,
+        jnp.maximum(resid, 0) + margin,
+        jnp.maximum(-resid, 0) + margin,
+        jnp.int32(0),
+    )
+    end = while_loop(unfinished, step, first, (design, y, tau))
+    usable = jnp.isfinite(end.theta.sum() + gap(end))
+    return jnp.where(usable, end.theta, start), jnp.where(usable, firmness(end), 1)
+
+
+def starting_basis(program: Program, tau: Array, start: Array, active: Array | bool) -> Array:
+    """Return a basis at or near the optimum, given rough coefficients."""
+    design, y, weights, *_ = program
+    size, n = design.shape
+    kept = max(1024, 24 * size, int(2 * math.sqrt(n * size)))
+    if n > 3 * kept:
+        return _screened_basis(program, tau, start, kept, active)
+    _, claims = interior_point(design * weights, y * weights, tau, ~program.pinned, start, active)
+    return choose_basis(design, claims * weights**2, program.pinned)
+
+
+class _Screen(NamedTuple):
+    theta: Array
+    width: Array  # of the window about the fit, in residual per unit of row length
+    resid: Array
+    rows: Array
+    filled: Array
+    again: Array
+    rounds: Array
+
+
+def _screened_basis(program: Program, tau: Array, start: Array, kept: int, active: Array | bool) -> Array:
+    """Solve on the `kept` rows nearest the fit, with those above it and below it merged into two (Portnoy-Koenker)."""
+    design, y, weights, lengths, pinned, *_ = program
+    size, n = design.shape
+    live = weights > 0
+
+    def screen(state: _Screen) -> _Screen:
+        resid = y - state.theta @ design
+        distance = jnp.where(live, jnp.abs(resid) / lengths, jnp.inf)
+
+        def adjust(window: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            width = window[0] * jnp.clip(0.9 * kept / window[1], 1 / 16, 16)
+            return width, (distance <= width).astype(y.dtype).sum(), window[2] + 1
+
+        def unfit(window: tuple[Array, Array, Array]) -> Array:
+            return active & ((window[1] > kept) | (window[1] < 0.7 * kept)) & (window[2] < 12)
+
+        width = while_loop(
+            unfit, adjust, adjust((state.width, 0.9 * kept + 0 * state.width, 0 * state.rounds))
+        )[0]
+        return _Screen(
+            state.theta, width, resid, *compress(distance <= width, kept), state.again, state.rounds
+        )
+
+    def newton(state: _Screen) -> _Screen:
+        state = screen(state)
+        density = ratio(weights[state.rows] * state.filled, 2 * state.width * lengths[state.rows])
+        hessian = gram(design[:, state.rows], density)
+        hessian = complete(hessian + 0.1 * jnp.trace(hessian) / size * jnp.eye(size, dtype=y.dtype), ~pinned)
+        move = inverse(hessian) @ (design @ (weights * (tau - (state.resid < 0))))
+        # A mass of ties leaves no density to measure, and the fit is then on them already.
+        move = jnp.where(jnp.isfinite(move.sum()), move, 0)
+        again = jnp.linalg.norm(move) > state.width * math.sqrt(size)
+        return state._replace(theta=state.theta + move, again=again, rounds=state.rounds + 1)
+
+    def solve(state: _Screen, merged: bool) -> tuple[Array, Array]:
+        scale = weights[state.rows] * state.filled
+        small, outcome = design[:, state.rows] * scale, y[state.rows] * scale
+        if merged:
+            rest = weights.at[jnp.where(state.filled, state.rows, n)].set(0, mode="drop")
+            sides = rest * (state.resid >= 0), rest * (state.resid < 0)
+            small = jnp.concatenate([small, jnp.stack([design @ side for side in sides], 1)], 1)
+            outcome = jnp.concatenate([outcome, jnp.stack([y @ side for side in sides])])
+        theta, claims = interior_point(small, outcome, tau, ~pinned, state.theta, active)
+        return theta, claims[:kept] * scale**2
+
+    spread = (jnp.arange(kept) * (n / kept) + jnp.arange(kept) * 0.618034 % 1 * (n // kept)).astype(jnp.int32)
+    state = tie(
+        _Screen(start, 0 * tau, y, spread, jnp.ones(kept, bool), jnp.asarray(active), jnp.int32(0)),
+        (program, tau),
+    )
+    theta = solve(state, merged=False)[0]
+    typical = jnp.where(
+        live[spread], ratio(jnp.abs(y[spread] - theta @ design[:, spread]), lengths[spread]), 0
+    ).mean()
+    state = state._replace(theta=theta, width=typical * kept / n + jnp.finfo(y.dtype).tiny)
+    state = screen(while_loop(lambda state: state.again & (state.rounds < 10), newton, state))
+    claims = solve(state, merged=True)[1]
+
+    # A rare dummy may have no row in the window, and then any row that has it must do.
+    basis = state.rows[choose_basis(design[:, state.rows], claims, pinned)]
+    equations = jnp.where(pinned[:, None], program.constraints, ratio(design[:, basis], lengths[basis]).T)
+    singular = ~(jnp.abs(jnp.linalg.inv(equations)).max() < 1 / tolerance(1e-9)) | ~jnp.all(
+        live[basis] | pinned
+    )
+
+    def from_all_rows(_: None) -> Array:
+        return choose_basis(
+            design,
+            (live * claims.min()).at[state.rows].add(claims) + live * tolerance(1e-9) * claims.mean(),
+            pinned,
+        )
+
+    return rarely(active & singular, from_all_rows, None, basis)
