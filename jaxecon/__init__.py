@@ -12,6 +12,7 @@ from jaxecon.inference.binary import (
     outcome_summary,
     roc,
 )
+from jaxecon.inference.bootstrap import bootstrap
 from jaxecon.inference.hypotheses import delta, lr_test, score_test, wald
 from jaxecon.inference.margins import margins
 from jaxecon.inference.quantile import across_taus, equal_slopes
@@ -24,6 +25,7 @@ from jaxecon.inference.residual_tests import (
     vif,
     white,
 )
+from jaxecon.inference.wild import wild_test
 from jaxecon.models.binary import cloglog, logit, loglog, probit
 from jaxecon.models.censored import interval, tobit, truncated
 from jaxecon.models.count import hurdle, negbin, poisson, zero_inflated
@@ -35,16 +37,19 @@ from jaxecon.models.ordered import ordered_logit, ordered_probit
 from jaxecon.models.penalized import elastic_net, lasso, ridge
 from jaxecon.models.quantile import lad, quantile
 from jaxecon.numerics.precision import enable_x64
+from jaxecon.results.bootstrap import Bootstrap
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit
 from jaxecon.results.path import Path
 from jaxecon.results.test import Test
+from jaxecon.simulation.checkpoint import load_study
 from jaxecon.simulation.simulate import simulate
 from jaxecon.simulation.study import Study
 
 __version__ = "0.1.0.dev0"
 __all__ = [
     "HAC",
+    "Bootstrap",
     "Cluster",
     "Estimates",
     "EstimationWarning",
@@ -56,6 +61,7 @@ __all__ = [
     "Test",
     "across_taus",
     "andrews",
+    "bootstrap",
     "breusch_godfrey",
     "breusch_pagan",
     "classification",
@@ -74,6 +80,7 @@ __all__ = [
     "jarque_bera",
     "lad",
     "lasso",
+    "load_study",
     "logit",
     "loglog",
     "losses",
@@ -105,6 +112,7 @@ __all__ = [
     "vif",
     "wald",
     "white",
+    "wild_test",
     "zero_inflated",
 ]
 

@@ -80,7 +80,7 @@ def curves(
         name = ", ".join(filter(None, ["" if by is None else show(groups[g]), outcomes[o]]))
         line = ax.plot(places, mean[g, :, o], label=literal(name))[0]
         ax.fill_between(places, *limits[g, :, o].T, color=line.get_color(), alpha=0.15, linewidth=0)
-    probability = fit.info.predictor.model.bounded_mean() is not None and fit.info.title in binary.BINARY
+    probability = fit.info.title in binary.BINARY
     y = f"P({fit.info.outcome})" if probability or len(outcomes) > 1 else f"Predicted {fit.info.outcome}"
     legend = by if by is not None else "" if len(outcomes) > 1 else None
     return label(ax, x, y, f"{fit.info.title} with {100 * level:g}% bands, all else at its mean", legend)

@@ -54,7 +54,8 @@ def test_second_derivatives_through_the_fit(d):
     def slope(scale):
         return je.logit(scale * d.x.to_numpy(), d.b.to_numpy()).coef[1]
 
-    close(quick_jit(jax.hessian(slope))(2.0), slope(1.0) / 4)
+    in_a_loop = jax.hessian(lambda scale: jax.lax.map(slope, scale * np.ones(2)).mean())
+    close(quick_jit(in_a_loop)(2.0), slope(1.0) / 4)
 
 
 def test_lpm(d):

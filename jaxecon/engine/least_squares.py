@@ -18,7 +18,7 @@ from jaxecon.numerics.control import is_traced, kernel, rarely, ratio, shadow, t
 from jaxecon.numerics.linalg import complete, gram, inflation, inverse
 from jaxecon.numerics.logarithm import log
 from jaxecon.numerics.precision import epsilon, tolerance
-from jaxecon.numerics.rows import Rows, map_rows, repeated_sum, sum_rows
+from jaxecon.numerics.rows import Rows, map_rows, mean, repeated_sum, sum_rows
 from jaxecon.numerics.special import LOG_ROOT_2PI
 
 _MAX_REFINEMENTS = 6
@@ -30,6 +30,12 @@ class Linear(Model):
 
     def loss(self, gaps: Array, y: Array) -> Array:
         return squared(gaps[0], y) / 2
+
+    def start(self, rows: Rows) -> tuple[Array, ...]:
+        return (mean(rows, rows.y),)
+
+    def unit(self, rows: Rows) -> Array:
+        return jnp.vdot(rows.weights * rows.y, rows.y)
 
     def predict(self, kind: str, indices: Array, coef: Array, setting: Any) -> Array:
         return indices[0]

@@ -52,7 +52,7 @@ def fit_likelihood(
     if start is not None and not is_traced(found) and int(found.minimum.status) == Status.BAD_INPUT:
         raise InputError("The likelihood is not finite at start.")
     rows = rows._replace(limits=found.limits)
-    optimum = _optimum(rows, found._replace(limits=None), intercepts, scale, traced)
+    optimum = summarize_search(rows, found._replace(limits=None), intercepts, scale, traced)
 
     response = None if response is None else sample.layout.pack(response)
     predictor = predictor or Predictor.of(model, sample)
@@ -77,7 +77,9 @@ def _is_valid(model: Model, rows: Rows) -> Array:
 
 
 @kernel("intercepts", "traced")
-def _optimum(rows: Rows, found: Search, intercepts: tuple[bool, ...], scale: Any, traced: bool) -> Optimum:
+def summarize_search(
+    rows: Rows, found: Search, intercepts: tuple[bool, ...], scale: Any, traced: bool
+) -> Optimum:
     loss, minimum = found.loss, found.minimum
     model, keep, to_raw = loss.model, loss.keep(rows), loss.to_raw(rows)
     theta, value, bread = attach_derivatives(

@@ -26,6 +26,7 @@ class Model:
     )
     absorbs_intercept: ClassVar[bool] = False  # the intercept is reported as part of the ancillary parameters
     boundary_gap: ClassVar[int | None] = None  # a gap whose limit is a valid estimate and not separation
+    link: ClassVar[str] = ""  # names the response as a function of one index, if its range is bounded
     kinds: ClassVar[tuple[str, ...]] = ("response", "index")
 
     def loss(self, gaps: Array, y: Any) -> Array:
@@ -100,8 +101,4 @@ class Model:
 
     def expected_curvature(self, gaps: Array, y: Any) -> Array | None:
         """Return the loss's expected Hessian in the gaps, `(gaps, gaps, rows)`, if the model knows it."""
-        return None
-
-    def bounded_mean(self) -> Any:
-        """Return the response as an increasing function of one index, if its range is bounded."""
         return None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.sparse.linalg import cg
 
 from jaxecon.data.sample import is_valid
 from jaxecon.engine.indices import row_derivatives
@@ -13,9 +14,10 @@ from jaxecon.engine.least_squares import Linear
 from jaxecon.engine.model import Model
 from jaxecon.errors import Status
 from jaxecon.numerics.control import is_traced, kernel, rarely, ratio, shadow, tie
-from jaxecon.numerics.linalg import gram, inverse
+from jaxecon.numerics.linalg import gram
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import Rows, concatenate_rows, map_rows, mean, sum_rows, unblock, weigh
+from jaxecon.solvers.driver import implicit
 from jaxecon.solvers.homotopy import lasso_path
 from jaxecon.solvers.proximal import SWAPS, Penalty, Progress, Smooth, follow
 from jaxecon.solvers.ridge import Pencil
@@ -290,15 +292,13 @@ def with_derivatives(
                 - smooth.evaluate(data.design, coef)[1]
             )
 
-        def solve_tangent(hessian_times: Any, vector: Array) -> Array:
-            if not settings.wide:
-                return inverse(jax.jacfwd(hessian_times)(known), active) @ vector
-            operator = lambda v: hessian_times(v) + v * ~active  # noqa: E731
-            return jax.scipy.sparse.linalg.cg(
-                operator, vector, tol=tolerance(1e-13), maxiter=20 * len(data.y)
-            )[0]
+        def conjugate_gradients(hessian_times: Any, vector: Array) -> Array:
+            def operator(v: Array) -> Array:
+                return hessian_times(v) + v * ~active
 
-        return lax.custom_root(condition, known, lambda _, known: known, solve_tangent)
+            return cg(operator, vector, tol=tolerance(1e-13), maxiter=20 * len(data.y))[0]
+
+        return implicit(condition, known, active, conjugate_gradients if settings.wide else None)
 
     return shadow(coefs, lax.map(one, (lams, tie(lax.stop_gradient(coefs), (data, lams)))))
 

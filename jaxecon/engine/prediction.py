@@ -206,9 +206,9 @@ class Predictor:
         @over_batch
         def predictions(fit: Fit) -> Estimates:
             found = on_scale(fit, kind)
-            if kind == "response" and model.bounded_mean() is not None:
+            if kind == "response" and model.link:
                 index = on_scale(fit, "index")
-                found = dataclasses.replace(found, latent=(index.coef, index.se), link=model.bounded_mean())
+                found = dataclasses.replace(found, latent=(index.coef, index.se), link=model.link)
             return with_new_outcome(found, fit, interval, weights, new, in_sample=new is None and at is None)
 
         return predictions(fit)

@@ -102,11 +102,14 @@ def working_fit(solved: Solved, program: Program) -> tuple[Array, Array]:
 
 
 @kernel("intercept")
-def describe(solved: Solved, problem: Problem, rows: Rows, intercept: bool) -> Optimum:
-    """Return the estimate with its fit statistics."""
+def describe(solved: Solved, problem: Problem, rows: Rows | None, intercept: bool) -> Optimum:
+    """Return the estimate with its fit statistics. Given the raw `rows`, it is solved from them to the last digit."""
     program, tau = problem.program, solved.tau
     theta, resid = working_fit(solved, program)
-    interpolated = take(rows.less_offset(), solved.basis)
+    coef = problem.to_coef @ theta
+    if rows is not None:
+        interpolated = take(rows.less_offset(), solved.basis)
+        coef = _through(interpolated.X[0], interpolated.y, program.pinned)
     objective = check(0.0, resid, tau) @ program.weights
     level = weighted_quantile(program.y, program.weights, tau * program.weights.sum()) if intercept else 0.0
     null_objective = check(level, program.y, tau) @ program.weights
@@ -115,7 +118,7 @@ def describe(solved: Solved, problem: Problem, rows: Rows, intercept: bool) -> O
         theta=theta,
         bread=problem.meat,
         keep=~program.pinned,
-        coef=_through(interpolated.X[0], interpolated.y, program.pinned),
+        coef=coef,
         to_coef=problem.to_coef,
         collinear=program.pinned,
         unbounded=jnp.zeros_like(program.pinned),

@@ -52,9 +52,14 @@ def search(
     start: Array | None,
     options: Options,
     valid: Array,
+    loss: IndexLoss | None = None,
+    allowed: Array | None = None,
 ) -> Search:
-    """Run the quick round, then careful rounds for as long as the answer is in doubt."""
-    found = _quick_round(model, rows, intercepts, start, options, valid)
+    """Run the quick round, then careful rounds for as long as the answer is in doubt.
+
+    A refit passes the centered `loss` to share, and the columns that are `allowed`.
+    """
+    found = _quick_round(model, rows, intercepts, start, options, valid, loss, allowed)
     if not is_traced(found) and not found.unsettled:
         return found
 
@@ -84,10 +89,12 @@ def _quick_round(
     start: Array | None,
     options: Options,
     valid: Array,
+    loss: IndexLoss | None,
+    allowed: Array | None,
 ) -> Search:
     """Fit on centered columns, giving up as soon as the Hessian looks ill-conditioned."""
-    loss = IndexLoss.centered_on(model, rows)
-    free = loss.keep(rows)
+    loss = IndexLoss.centered_on(model, rows) if loss is None else loss
+    free = loss.keep(rows) if allowed is None else allowed
     theta = loss.from_raw(default_start(model, rows, intercepts) if start is None else tie(start, rows), rows)
     if start is None and rows.weights.size > 64 * _THINNING * max(len(theta), 32):
         theta = _subsample_start(loss, theta, rows, valid)
@@ -119,7 +126,9 @@ def _subsample_start(loss: IndexLoss, theta: Array, rows: Rows, valid: Array) ->
 @kernel()
 def _in_careful_form(found: Search, rows: Rows) -> Search:
     gaps = jax.eval_shape(lambda: map_rows(found.loss.gap_design, rows))
-    loss = dataclasses.replace(found.loss, basis=Basis.identity(len(found.independent)))
+    loss = dataclasses.replace(
+        found.loss, basis=Basis.identity(len(found.independent))._replace(keep=found.independent)
+    )
     return found._replace(loss=loss, limits=jnp.zeros((*gaps.shape[:2], gaps.shape[-1]), jnp.int8))
 
 

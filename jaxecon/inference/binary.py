@@ -22,11 +22,6 @@ BINARY = ("Logit", "Probit", "Complementary log-log", "Log-log", "Linear probabi
 _LOGITS = ("Logit", "Ordered logit", "Multinomial logit", "Conditional logit")
 
 
-def _exp(values: Any) -> Any:
-    xp, values = namespace(values)
-    return xp.exp(values)
-
-
 @over_batch
 def odds_ratios(fit: Fit) -> Estimates:
     """Return `exp(coef)` of a logit. Tests are of a ratio of one, and intervals are the coefficients' mapped by `exp`.
@@ -43,7 +38,7 @@ def odds_ratios(fit: Fit) -> Estimates:
     odds = xp.exp(coef[:count])
     jacobian = xp.where(np.eye(count, len(coef), dtype=bool), odds[:, None], 0)
     return estimates(
-        fit, odds, jacobian, fit.names[:count], "Odds ratios", latent=(coef[:count], se[:count]), link=_exp
+        fit, odds, jacobian, fit.names[:count], "Odds ratios", latent=(coef[:count], se[:count]), link="log"
     )
 
 

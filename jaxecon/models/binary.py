@@ -13,27 +13,26 @@ from jaxecon.data import outcomes
 from jaxecon.engine.model import Model
 from jaxecon.models.common import LikelihoodOptions, set_up
 from jaxecon.numerics.rows import Rows, mean
-from jaxecon.numerics.special import normal_cdf, sigmoid
+from jaxecon.numerics.special import INVERSE_LINKS
 from jaxecon.results.fit import Fit
 
 
 @dataclasses.dataclass(frozen=True)
 class Binary(Model):
-    """`P(y = 1) = probability(index)`, whose inverse is `link`."""
+    """`P(y = 1)` is the named link's distribution function at the index, and `quantile` inverts it."""
 
     row_loss: ClassVar[Any]
-    probability: ClassVar[Any]
-    link: ClassVar[Any]
+    quantile: ClassVar[Any]
 
     def loss(self, gaps: Array, y: Array) -> Array:
         return self.row_loss(gaps[0], y)
 
     def start(self, rows: Rows) -> tuple[Array, ...]:
         shift = 0 if rows.offset is None else mean(rows, rows.offset)
-        return (self.link(mean(rows, rows.y)) - shift,)
+        return (self.quantile(mean(rows, rows.y)) - shift,)
 
     def predict(self, kind: str, indices: Array, coef: Array, setting: Any) -> Array:
-        return self.probability(indices[0])
+        return INVERSE_LINKS[self.link](indices[0])
 
     def supports(self, y: Array) -> Array:
         return (y == 0) | (y == 1)
@@ -48,44 +47,25 @@ class Binary(Model):
         ]
         return -(slopes[0] * slopes[1])[None]
 
-    def bounded_mean(self) -> Any:
-        return self.probability
-
 
 class Logit(Binary):
-    title = "Logit"
-    row_loss, probability, link = map(staticmethod, (losses.logit, sigmoid, special.logit))
+    title, link = "Logit", "logit"
+    row_loss, quantile = staticmethod(losses.logit), staticmethod(special.logit)
 
 
 class Probit(Binary):
-    title = "Probit"
-    row_loss, probability, link = map(staticmethod, (losses.probit, normal_cdf, special.ndtri))
+    title, link = "Probit", "probit"
+    row_loss, quantile = staticmethod(losses.probit), staticmethod(special.ndtri)
 
 
 class ComplementaryLogLog(Binary):
-    title = "Complementary log-log"
-    row_loss = staticmethod(losses.cloglog)
-
-    @staticmethod
-    def probability(index: Array) -> Array:
-        return -jnp.expm1(-jnp.exp(jnp.minimum(index, 7)))
-
-    @staticmethod
-    def link(p: Array) -> Array:
-        return jnp.log(-jnp.log1p(-p))
+    title, link = "Complementary log-log", "cloglog"
+    row_loss, quantile = staticmethod(losses.cloglog), staticmethod(lambda p: jnp.log(-jnp.log1p(-p)))
 
 
 class LogLog(Binary):
-    title = "Log-log"
-    row_loss = staticmethod(losses.loglog)
-
-    @staticmethod
-    def probability(index: Array) -> Array:
-        return jnp.exp(-jnp.exp(jnp.minimum(-index, 7)))
-
-    @staticmethod
-    def link(p: Array) -> Array:
-        return -jnp.log(-jnp.log(p))
+    title, link = "Log-log", "loglog"
+    row_loss, quantile = staticmethod(losses.loglog), staticmethod(lambda p: -jnp.log(-jnp.log(p)))
 
 
 def _fit(model: Binary, X: Any, y: Any, options: LikelihoodOptions) -> Fit:

@@ -87,7 +87,7 @@ class Count(Model):
 
 
 class Poisson(Count):
-    title = "Poisson"
+    title, link = "Poisson", "log"
 
     def supports(self, y: Array) -> Array:
         return (y >= 0) & (y < jnp.inf)
@@ -103,7 +103,7 @@ class Poisson(Count):
 
 
 class NegativeBinomial(Count):
-    title = "Negative binomial"
+    title, link = "Negative binomial", "log"
 
 
 class TwoPart(Count):

@@ -42,7 +42,7 @@ class Ordered(Levelled):
 
     absorbs_intercept = True
     interval_loss: ClassVar[Any]
-    link: ClassVar[Any]
+    quantile: ClassVar[Any]
 
     def widths(self) -> tuple[int, ...]:
         return (1, 2)
@@ -67,7 +67,7 @@ class Ordered(Levelled):
 
     def start(self, rows: Rows) -> tuple[Array, ...]:
         shares = self.shares(rows)
-        cuts = self.link(jnp.cumsum(shares / shares.sum())[:-1])
+        cuts = self.quantile(jnp.cumsum(shares / shares.sum())[:-1])
         return -cuts[0] - (0 if rows.offset is None else mean(rows, rows.offset)), cuts[1:] - cuts[0]
 
     def natural(self, raw: Array, scale: Any) -> Array:
@@ -89,12 +89,12 @@ class Ordered(Levelled):
 
 class OrderedLogit(Ordered):
     title = "Ordered logit"
-    interval_loss, link = map(staticmethod, (losses.logistic_interval, special.logit))
+    interval_loss, quantile = staticmethod(losses.logistic_interval), staticmethod(special.logit)
 
 
 class OrderedProbit(Ordered):
     title = "Ordered probit"
-    interval_loss, link = map(staticmethod, (losses.normal_interval, special.ndtri))
+    interval_loss, quantile = staticmethod(losses.normal_interval), staticmethod(special.ndtri)
 
 
 def _fit(kind: type[Ordered], X: Any, y: Any, levels: Any, options: LikelihoodOptions) -> Fit:

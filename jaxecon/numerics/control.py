@@ -97,7 +97,15 @@ def shadow(known: Any, recomputed: Any) -> Any:
 
 @shadow.defjvp
 def _shadow_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-    return shadow(*primals), tangents[1]
+    # JAX drops custom rules when it differentiates a scan twice, so higher derivatives must not rely on this one.
+    return jax.tree.map(lambda known, again: lax.stop_gradient(known) + variation(again), *primals), tangents[
+        1
+    ]
+
+
+def variation(value: Array) -> Array:
+    """Return zero, with the derivatives of `value`."""
+    return jnp.where(jnp.isfinite(value), value - lax.stop_gradient(value), 0)
 
 
 def ratio(top: Any, bottom: Any) -> Array:

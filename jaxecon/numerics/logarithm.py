@@ -14,6 +14,10 @@ def _log(x: Array, less_one: Array | None = None) -> Array:
     bits = lax.bitcast_convert_type(x, jnp.uint64) + (_ONE - _ROOT_HALF)
     exponent = lax.bitcast_convert_type(bits >> 52 | _TWO_TO_52, jnp.float64) - (2.0**52 + 1023)
     excess = lax.bitcast_convert_type((bits & (2**52 - 1)) + _ROOT_HALF, jnp.float64) - 1
+    # Zero, but it keeps the derivative right where JAX drops the custom rule: in a scan differentiated twice.
+    excess += (x - lax.stop_gradient(x)) * lax.bitcast_convert_type(
+        (2046 - jnp.minimum(bits >> 52, 2046)) << 52, jnp.float64
+    )
     if less_one is not None:
         excess = jnp.where(exponent == 0, less_one, excess)
     s = excess / (2 + excess)

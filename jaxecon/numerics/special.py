@@ -1,6 +1,7 @@
 """Special functions whose first and second derivatives stay accurate far into the tails."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -141,3 +142,13 @@ def log_rising(y: Array, alpha: Array) -> Array:
         product_less_one = product_less_one * (1 + (y + j) * alpha) + scale * y * alpha
         scale = scale * (1 + j * alpha)
     return value - log1p(product_less_one / scale)
+
+
+# Increasing maps from an unbounded scale. Results hold them by name, so that they can be stored.
+INVERSE_LINKS: dict[str, Callable[[Array], Array]] = {
+    "log": jnp.exp,
+    "logit": sigmoid,
+    "probit": normal_cdf,
+    "cloglog": lambda x: -jnp.expm1(-jnp.exp(jnp.minimum(x, 7))),
+    "loglog": lambda x: jnp.exp(-jnp.exp(jnp.minimum(-x, 7))),
+}

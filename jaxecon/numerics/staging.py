@@ -17,6 +17,7 @@ from jax.extend import core
 
 from jaxecon.numerics.control import tie
 
+_LOCAL = "@local"
 _digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
@@ -26,6 +27,11 @@ class Program:
 
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
     digest: str
+
+    @property
+    def portable(self) -> bool:
+        """Whether another process would find the same digest, which it would not if a step holds a callback."""
+        return not self.digest.endswith(_LOCAL)
 
 
 @jax.tree_util.register_dataclass
@@ -66,6 +72,8 @@ def describe(value: Any) -> str:
         return _digest(value.jaxpr) + describe(list(value.consts))
     if isinstance(value, core.Jaxpr):
         return _digest(value)
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
     if isinstance(value, (tuple, list)):
         return f"({','.join(map(describe, value))})"
     if (
@@ -93,13 +101,17 @@ def _digest(jaxpr: Any) -> str:
     lines = [" ".join(map(name, [*jaxpr.constvars, *jaxpr.invars]))]
     for step in jaxpr.eqns:
         # A custom derivative rule is a fresh object on every trace; the function that it belongs to names it.
-        ruled = step.primitive.name.startswith(("custom_jvp", "custom_vjp"))
-        settings = {"call_jaxpr": step.params["call_jaxpr"]} if ruled else step.params
-        rule = [step.params["call_jaxpr"].jaxpr.debug_info.func_name] if ruled else []
+        ruled = step.primitive.name.startswith(("custom_jvp", "custom_vjp", "custom_vmap"))
+        call = step.params.get("call_jaxpr", step.params.get("call"))
+        settings = {"call": call} if ruled else step.params
+        rule = [call.jaxpr.debug_info.func_name] if ruled else []
         parts = [f"{key}={describe(value)}" for key, value in sorted(settings.items())]
         lines.append(
             " ".join([step.primitive.name, *rule, *parts, *map(name, [*step.invars, *step.outvars])])
         )
     lines.append(" ".join(map(name, jaxpr.outvars)))
-    _digests[jaxpr] = hashlib.sha256("\n".join(lines).encode()).hexdigest()
+    text = "\n".join(lines)
+    _digests[jaxpr] = hashlib.sha256(text.encode()).hexdigest() + _LOCAL * (
+        " at 0x" in text or _LOCAL in text
+    )
     return _digests[jaxpr]

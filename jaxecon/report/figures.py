@@ -68,7 +68,7 @@ def figure_of(result: Any, **options: Any) -> Any:
 
 @figure_of.register
 def _(result: Inference, ax: Any = None, terms: Any = None, level: float = 0.95) -> Any:
-    if np.ndim(result.coef) == 2 and isinstance(result, Fit) and "tau" in result.facts:
+    if np.ndim(result.coef) == 2 and getattr(result, "tau", None) is not None:
         return _quantile_process(result, ax, terms, level)
     if np.ndim(result.coef) > 1:
         raise InputError("A plot shows one result. Index the batch first.")
@@ -91,7 +91,7 @@ def _(result: Inference, ax: Any = None, terms: Any = None, level: float = 0.95)
     )
 
 
-def _quantile_process(fit: Fit, ax: Any, terms: Any, level: float) -> Any:
+def _quantile_process(fit: Any, ax: Any, terms: Any, level: float) -> Any:
     """Plot coefficients against tau with their band and the least-squares line, a panel for each term."""
     slopes = [j for j, name in enumerate(fit.names) if name != "Intercept"] or [0]
     shown = slopes if terms is None else positions(fit.names, terms)
@@ -109,8 +109,10 @@ def _quantile_process(fit: Fit, ax: Any, terms: Any, level: float) -> Any:
         raise InputError(
             f"There are {len(shown)} terms to plot and {np.size(ax)} axes. Choose some with terms=."
         )
-    order = np.argsort(np.asarray(fit.tau))
-    tau, coef, limits = (np.asarray(part)[order] for part in (fit.tau, fit.coef, fit.confint(level)))
+    order, uniform = np.argsort(np.asarray(fit.tau)), not isinstance(fit, Fit)
+    tau, coef, limits = (
+        np.asarray(part)[order] for part in (fit.tau, fit.coef, (fit.band if uniform else fit.confint)(level))
+    )
     for panel, j in zip(np.ravel(ax), shown, strict=True):
         line = panel.plot(tau, coef[:, j], marker="." if len(tau) < 25 else "", label="Quantile regression")[
             0
@@ -121,9 +123,9 @@ def _quantile_process(fit: Fit, ax: Any, terms: Any, level: float) -> Any:
             color=line.get_color(),
             alpha=0.2,
             linewidth=0,
-            label=f"{100 * level:g}% interval",
+            label=f"{100 * level:g}% {'uniform band' if uniform else 'interval'}",
         )
-        if fit._source is not None:
+        if not uniform and fit._source is not None:
             panel.axhline(
                 float(fit._source.mean_coef[j]),
                 color="C3",

@@ -37,8 +37,10 @@ def tidy(result: Inference, level: float) -> Any:
     shape = limits.shape[:-1]
     *batch, term = np.indices(shape).reshape(len(shape), -1)
     columns: dict[str, Any] = {"batch" + str(axis or ""): index for axis, index in enumerate(batch)}
-    if isinstance(result, Fit) and "tau" in result.facts:
-        columns = dict(list(columns.items())[:-1]) | {"tau": np.repeat(np.ravel(result.tau), shape[-1])}
+    if getattr(result, "tau", None) is not None:
+        columns = dict(list(columns.items())[:-1]) | {
+            "tau": np.repeat(np.ravel(getattr(result, "tau", None)), shape[-1])
+        }
     columns["term"] = np.asarray(result.names, object)[term]
     for name in ("coef", "se", "stat", "pvalue"):
         columns[name] = np.asarray(getattr(result, name)).ravel()

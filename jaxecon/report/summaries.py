@@ -153,6 +153,18 @@ def _quantile_process(fit: Fit) -> list[Any]:
 @summary_of.register
 def _(estimates: Estimates, level: float) -> Summary:
     title = f"{estimates.title}: {estimates.outcome}" if estimates.outcome else estimates.title
+    if np.ndim(estimates.coef) == 2 and getattr(estimates, "process", False):
+        grids = [coefficient_grid(estimates[j], level) for j in range(len(estimates.coef))]
+        titled = [
+            grid._replace(headings=[f"tau = {tau:g}", *grid.headings[1:]])
+            for grid, tau in zip(grids, np.asarray(estimates.tau), strict=True)
+        ]
+        return render(
+            title,
+            Facts([("Std. errors", estimates.vcov_name)]),
+            *titled,
+            *getattr(estimates.details, "notes", ()),
+        )
     if np.ndim(estimates.coef) > 1:
         return _batch(title, np.shape(estimates.coef)[:-1])
     facts = Facts([("Observations", count(estimates.nobs)), ("Std. errors", estimates.vcov_name)])

@@ -1,7 +1,7 @@
 """Named estimates with a covariance."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jaxecon.errors import InputError, UndefinedError
 from jaxecon.numerics.control import is_traced, namespace
 from jaxecon.numerics.distributions import critical_value, two_sided
+from jaxecon.numerics.special import INVERSE_LINKS
 from jaxecon.results.display import Displayed, derived, pytree, report, static, transient
 
 
@@ -90,7 +91,7 @@ class Estimates(Inference):
     vcov_name: str = static(default="")
     # Where a range is bounded, inference is done on an unbounded scale and mapped back through `link`.
     latent: tuple[Any, Any] | None = None
-    link: Callable[[Any], Any] | None = static(default=None)
+    link: str = static(default="")
     extra_variance: Any = None  # of a new outcome about its mean
     tested: bool = static(default=True)
     details: Any = transient()
@@ -121,9 +122,9 @@ class Estimates(Inference):
     @derived
     def confint(self, level: float = 0.95) -> Any:
         """Return lower and upper confidence limits, shape `(k, 2)`."""
-        if self.link is None or self.latent is None:
+        if self.latent is None:
             return self._limits(self.coef, self.se, level)
-        return self.link(self._limits(*self.latent, level))
+        return INVERSE_LINKS[self.link](self._limits(*self.latent, level))
 
     @property
     def individual(self) -> Any:

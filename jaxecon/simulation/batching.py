@@ -152,14 +152,6 @@ def replicate(
         pool.shutdown(wait=False)
 
 
-def collect(function: Staged, seed_key: Array, arguments: Any, reps: int) -> list[np.ndarray]:
-    """Return every output of replications 0 to `reps`."""
-    results = allocate(function, reps)
-    for _ in replicate(function, seed_key, arguments, [range(reps)], None, functools.partial(store, results)):
-        pass
-    return results
-
-
 def allocate(function: Staged, reps: int) -> list[np.ndarray]:
     """Return room for the outputs."""
     return [np.empty((reps, *out.aval.shape), out.aval.dtype) for out in function.program.jaxpr.outvars]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxecon.errors import Status
-from jaxecon.numerics.control import while_loop
+from jaxecon.numerics.control import shadow, variation, while_loop
 from jaxecon.numerics.linalg import inverse
 
 RUNNING = -1
@@ -61,11 +61,24 @@ def drive(
     return run._replace(n_iter=jnp.maximum(run.n_iter, 0))
 
 
-def implicit(gradient: Callable[[Array], Array], solution: Array, free: Array) -> Array:
-    """Give a root of `gradient` its derivatives of every order in whatever `gradient` closes over."""
+def implicit(
+    gradient: Callable[[Array], Array],
+    solution: Array,
+    free: Array,
+    solve: Callable[..., Array] | None = None,
+) -> Array:
+    """Give a root of `gradient` its derivatives in whatever `gradient` closes over.
 
-    def solve_tangent(hessian_times: Callable[[Array], Array], vector: Array) -> Array:
+    `solve(hessian_times, vector)` replaces the dense solve on the `free` coordinates.
+    """
+    solution = lax.stop_gradient(solution)
+
+    def dense(hessian_times: Callable[[Array], Array], vector: Array) -> Array:
         return inverse(jax.jacfwd(hessian_times)(solution), free) @ vector
 
-    solution = lax.stop_gradient(solution)
-    return lax.custom_root(gradient, solution, lambda _, known: known, solve_tangent)
+    def stay(gradient: Callable[[Array], Array], known: Array) -> Array:
+        # A Newton step of length zero, whose derivative stands in where JAX drops the rule (see `shadow`).
+        value, hessian_times = jax.linearize(gradient, known)
+        return known - (solve or dense)(hessian_times, variation(value))
+
+    return shadow(solution, lax.custom_root(gradient, solution, stay, solve or dense))

@@ -99,7 +99,7 @@ def newton(
             hessian,
             direction,
             decrement,
-            jnp.ones_like(decrement),
+            length,
             first_curvature,
             reach,
         )

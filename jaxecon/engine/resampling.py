@@ -1,0 +1,233 @@
+"""Refit a model on its own rows under other weights or other residuals."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxecon.engine import quantile
+from jaxecon.engine.index_loss import IndexLoss
+from jaxecon.engine.least_squares import Linear
+from jaxecon.engine.likelihood import summarize_search
+from jaxecon.engine.nonlinear import fit_curve
+from jaxecon.engine.optimum import Optimum, infer
+from jaxecon.engine.rowwise import RowwiseScorer, minimize_rowwise
+from jaxecon.engine.search import search
+from jaxecon.errors import Status
+from jaxecon.numerics.control import kernel, ratio
+from jaxecon.numerics.linalg import gram
+from jaxecon.numerics.rows import Rows, map_rows
+from jaxecon.results.display import pytree, static
+from jaxecon.results.fit import Fit
+from jaxecon.solvers.minimize import Options
+
+
+class Draw(NamedTuple):
+    """How one resample differs: each row's multiple, and in least squares perhaps other residuals."""
+
+    multiples: Array
+    resid: Array | None = None
+
+    def weigh(self, rows: Rows) -> Rows:
+        return rows._replace(weights=rows.weights * self.multiples, counts=rows.counts * self.multiples)
+
+    def for_scores(self, rows: Rows, plan: Any) -> Rows:
+        """Return the rows for a covariance. A cluster drawn m times adds m outer products, not m² of them."""
+        if not hasattr(plan, "groupings"):
+            return self.weigh(rows)
+        return rows._replace(weights=rows.weights * jnp.sqrt(self.multiples))
+
+
+def _outcome(optimum: Optimum, rows: Rows, plan: Any, least_squares: bool) -> tuple[Array, Array]:
+    """Return the coefficients and standard errors, NaN where the refit has none."""
+    absent = (optimum.status != Status.OK) | optimum.collinear | optimum.unbounded
+    variance = jnp.diagonal(infer(plan, rows, optimum, 0, least_squares).fields["vcov"])
+    return jnp.where(absent, jnp.nan, optimum.coef), jnp.sqrt(variance)
+
+
+def _options() -> Options:
+    return Options.checked("newton", None, None)
+
+
+@pytree
+@dataclasses.dataclass(frozen=True)
+class IndexRefit:
+    """Refits start from the estimate and keep its centering, so that all draws share one design.
+
+    In least squares the rows hold the residuals, and `base + to_coef @ refit` is the draw.
+    """
+
+    rows: Rows
+    loss: IndexLoss
+    start: Array
+    scale: Any
+    spanned: Array  # the columns that the fit itself kept
+    base: Array | None
+    to_coef: Array | None
+    intercepts: tuple[bool, ...] = static()
+
+    def __call__(self, draw: Draw, plan: Any) -> tuple[Array, Array]:
+        rows = self.rows if draw.resid is None else self.rows._replace(y=draw.resid)
+        drawn = draw.weigh(rows)
+        found = search(
+            self.loss.model,
+            drawn,
+            self.intercepts,
+            self.start,
+            _options(),
+            jnp.asarray(True),
+            self.loss,
+            self.spanned,
+        )
+        optimum = summarize_search(
+            drawn._replace(limits=found.limits),
+            found._replace(limits=None),
+            self.intercepts,
+            self.scale,
+            False,
+        )
+        # When a resample loses a column, those that it depended on change their meaning.
+        assert found.loss.basis is not None
+        lost = (found.loss.basis.null != 0).any(1) & (found.independent != self.spanned).any()
+        if self.to_coef is None:
+            involved = (
+                jax.jacfwd(self.loss.model.natural)(found.loss.to_raw(rows) @ found.minimum.theta, self.scale)
+                != 0
+            )
+            optimum = dataclasses.replace(optimum, unbounded=optimum.unbounded | (involved & lost).any(1))
+        else:
+            optimum = dataclasses.replace(
+                optimum,
+                coef=self.base + self.to_coef @ optimum.coef,
+                to_coef=self.to_coef @ optimum.to_coef,
+                collinear=jnp.zeros(len(self.to_coef), bool),
+                unbounded=((self.to_coef != 0) & lost).any(1),
+                facts={"rss": 2 * optimum.objective},
+                slopes=None,
+            )
+        scored = draw.for_scores(rows, plan)._replace(limits=found.limits)
+        return _outcome(optimum, scored, plan, self.to_coef is not None)
+
+
+@pytree
+@dataclasses.dataclass(frozen=True)
+class OwnRefit:
+    """A user's function. For `nls`, `rows.y` holds the residuals and `fitted` the rest of the outcome."""
+
+    rows: Rows
+    function: Any
+    start: Array
+    fitted: Array | None
+    likelihood: bool = static()
+
+    def __call__(self, draw: Draw, plan: Any) -> tuple[Array, Array]:
+        rows = draw.weigh(self.rows)
+        if self.fitted is None:
+            optimum = minimize_rowwise(self.function, rows, self.start, _options(), self.likelihood, False)
+            return _outcome(optimum, draw.for_scores(self.rows, plan), plan, False)
+        rows = rows._replace(y=self.fitted + (rows.y if draw.resid is None else draw.resid))
+        linear, optimum = fit_curve(
+            self.function, rows, self.start, Options.checked("lm", None, 500, ("lm",)), False
+        )
+        return _outcome(
+            optimum, draw.for_scores(self.rows._replace(X=linear.X, y=linear.y), plan), plan, True
+        )
+
+
+@pytree
+@dataclasses.dataclass(frozen=True)
+class QuantileRefit:
+    """Every tau of a quantile fit, on the same resample."""
+
+    rows: Rows
+    problem: quantile.Problem
+    taus: Array
+    starts: Array
+
+    def __call__(self, draw: Draw, plan: Any) -> tuple[Array, Array]:
+        def under(rows: Rows) -> quantile.Problem:
+            program = self.problem.program._replace(weights=rows.weights[0])
+            meat = gram(program.design, ratio(rows.weights[0] ** 2, rows.counts[0]))
+            return self.problem._replace(program=program, counts=rows.counts[0], meat=meat)
+
+        problem, scored = under(draw.weigh(self.rows)), under(draw.for_scores(self.rows, plan))
+
+        def at(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+            solved = quantile.solve(pair[0], problem._replace(start=pair[1]))
+            optimum = quantile.describe(solved, problem, None, False)
+            curvature = quantile.hessian(solved, problem, "kernel", 0)
+            fields = quantile.covariance(
+                solved, optimum, curvature, scored, plan if hasattr(plan, "groupings") else None, 0
+            ).fields
+            failed = (solved.status != Status.OK) | optimum.collinear
+            return jnp.where(failed, jnp.nan, optimum.coef), jnp.sqrt(jnp.diagonal(fields["vcov"]))
+
+        return (
+            at((self.taus, self.starts)) if self.taus.ndim == 0 else jax.lax.map(at, (self.taus, self.starts))
+        )
+
+
+@kernel()
+def _on_residuals(rows: Rows, optimum: Optimum) -> IndexRefit:
+    def parts(block: Rows) -> tuple[Array, Array]:
+        design = optimum.scorer.loss.view(block).designs[0]
+        return design, block.less_offset().y - optimum.theta @ design
+
+    design, resid = map_rows(parts, rows)
+    rows, zeros = Rows((design,), resid, rows.weights, rows.counts), jnp.zeros_like(optimum.theta)
+    return IndexRefit(
+        rows, IndexLoss(Linear(), (None,)), zeros, None, optimum.keep, optimum.coef, optimum.to_coef, (False,)
+    )
+
+
+@kernel("intercepts")
+def _from_estimate(rows: Rows, optimum: Optimum, scale: Any, intercepts: tuple[bool, ...]) -> IndexRefit:
+    loss = optimum.scorer.loss
+    spanned = (
+        optimum.keep
+        if loss.basis is None
+        else optimum.keep | (loss.basis.null != 0).any(0) & (rows.limits != 0).any()
+    )
+    start = loss.to_raw(rows) @ optimum.theta
+    return IndexRefit(
+        rows._replace(limits=None),
+        IndexLoss(loss.model, loss.centers),
+        start,
+        scale,
+        spanned,
+        None,
+        None,
+        intercepts,
+    )
+
+
+def refitter(fit: Fit) -> Any:
+    """Return a function of `(draw, covariance plan)` for a fit's model. Its `rows` are what a draw reweights."""
+    source = fit.source("bootstrap")
+    rows, optimum = source.rows, source.optimum
+    if fit.info.family == "quantile":
+        problem = source.problem
+        return QuantileRefit(
+            Rows((), None, problem.program.weights[None], problem.counts[None]),
+            problem,
+            source.solved.tau,
+            optimum.theta,
+        )
+    if isinstance(optimum.scorer, RowwiseScorer):
+        return OwnRefit(rows, optimum.scorer.loss, optimum.coef, None, fit.info.family == "likelihood")
+    if not source.sample.codings:
+        return OwnRefit(
+            rows._replace(X=source.sample.designs),
+            source.problem,
+            optimum.coef,
+            source.response - rows.y,
+            False,
+        )
+    if fit.info.family == "least squares":
+        return _on_residuals(rows, optimum)
+    intercepts = tuple(
+        c.intercept and X.ndim == 3 for c, X in zip(source.sample.codings, rows.X, strict=True)
+    )
+    return _from_estimate(rows, optimum, source.problem, intercepts)

@@ -1,0 +1,142 @@
+"""The restricted wild bootstrap test, with no refitting (Roodman, MacKinnon, Nielsen and Webb)."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxecon.data.restrictions import read_restrictions
+from jaxecon.engine.derived import require_fit
+from jaxecon.engine.optimum import Optimum
+from jaxecon.errors import InputError, Status, choose
+from jaxecon.inference.bootstrap import one_way_clusters, read_key, read_reps
+from jaxecon.numerics.control import is_traced, kernel
+from jaxecon.numerics.rows import Rows, map_rows, unblock
+from jaxecon.results.fit import Fit
+from jaxecon.results.test import Test
+
+_VALUES = {
+    "rademacher": np.array([1.0, -1.0]),
+    "webb": np.sqrt([1, 0.5, 1.5, 1, 0.5, 1.5]) * np.repeat([1, -1], 3),
+}
+_CHUNK_ENTRIES = 2**16
+
+
+def wild_test(
+    fit: Fit,
+    restriction: Any,
+    reps: int = 9999,
+    seed: Any = 0,
+    *,
+    weights: str = "rademacher",
+    cluster: Any = None,
+) -> Test:
+    """Test one linear restriction in least squares by the wild bootstrap, imposing the null.
+
+    Clusters are the fit's, or `cluster`; without either each row is its own. The statistic is the CR1 or HC1 t.
+    `weights` is `"rademacher"` or `"webb"`. If there are at most `reps` patterns of them, all are used.
+
+    >>> fit = je.ols("lwg ~ inc", je.datasets.mroz(), vcov=je.Cluster("k618"))
+    >>> float(je.wild_test(fit, "inc = 0").pvalue) * 2**9 % 1
+    0.0
+    """
+    require_fit(fit, "wild_test")
+    choose("weights", weights, _VALUES)
+    source = fit.source("wild_test")
+    if fit.info.family != "least squares" or not source.sample.codings:
+        raise InputError(f"wild_test applies to linear least squares, not to this model ({fit.info.title}).")
+    R, r = read_restrictions(restriction, fit.names)
+    if len(R) != 1:
+        raise InputError(f"wild_test takes one restriction, not {len(R)}.")
+    plan, by = one_way_clusters(source, cluster, "wild_test")
+    if plan is None and "freq_weights" in fit.info.weighting:
+        raise InputError(
+            "wild_test needs a residual for each observation. Repeat the rows instead of using freq_weights."
+        )
+    grouping = None if plan is None else plan.groupings[0]
+    stat, pvalue = _wild(
+        source.rows, source.optimum, grouping, R[0], r[0], read_key(seed), read_reps(reps), weights
+    )
+    if not is_traced(stat) and np.isnan(stat):
+        raise InputError(
+            "wild_test is undefined here: the restriction is on a dropped or fixed coefficient, or the fit is perfect."
+        )
+    return Test(stat, None, f"Wild bootstrap test{by}, {weights.capitalize()} weights", pvalue, "t")
+
+
+@kernel("reps", "weights")
+def _wild(
+    rows: Rows, optimum: Optimum, grouping: Any, R: Array, r: Array, key: Array, reps: int, weights: str
+) -> tuple[Array, Array]:
+    contrast, excess = R @ optimum.to_coef, R @ optimum.coef - r
+    direction = optimum.bread @ contrast
+    restricted = optimum.theta - direction * excess / (contrast @ direction)
+
+    def by_row(block: Rows) -> Array:
+        design = optimum.scorer.loss.view(block).designs[0]
+        resid = block.less_offset().y - restricted @ design
+        return (
+            jnp.concatenate([design * resid, design * (direction @ design), jnp.ones_like(design[:1])])
+            * block.weights
+        )
+
+    size = len(direction)
+    sums = (
+        unblock(map_rows(by_row, rows)).T
+        if grouping is None
+        else grouping.totals(by_row, (2 * size + 1,), rows)
+    )
+    scores, reach, present = sums[:, :size], sums[:, size:-1] @ optimum.bread, sums[:, -1] > 0
+    own = scores @ direction
+
+    def statistics(multipliers: Array) -> Array:
+        """Return the t of each column of `(clusters, draws)` multipliers, but for its small-sample factor."""
+        leftover = own[:, None] * multipliers - reach @ (scores.T @ multipliers)
+        return own @ multipliers / jnp.sqrt(jnp.ones_like(own) @ jnp.square(leftover))
+
+    observed = statistics(jnp.ones_like(own)[:, None])[0]
+    values, count = jnp.asarray(_VALUES[weights], own.dtype), present.sum()
+    patterns = jnp.float32(len(values)) ** count
+    exhaustive = patterns < reps + 0.5
+    total = jnp.where(exhaustive, len(values) ** jnp.where(exhaustive, count, 0), reps)
+    place = len(values) ** jnp.where(exhaustive, jnp.maximum(jnp.cumsum(present) - 1, 0), 0).astype(jnp.int32)
+    chunk = max(_CHUNK_ENTRIES // len(own) // 32, 1) * 32
+    chunk = min(chunk, -(-reps // 32) * 32)
+
+    def exceedances(number: Array, so_far: Array) -> Array:
+        draws = (number * chunk + jnp.arange(chunk)).astype(jnp.int32)
+        digits = lax.cond(
+            exhaustive,
+            lambda: draws // place[:, None] % len(values),
+            lambda: _random_digits(jax.random.fold_in(key, number), len(own), chunk, len(values)),
+        )
+        multipliers = 1 - 2 * digits.astype(own.dtype) if len(values) == 2 else values[digits]
+        return (
+            so_far
+            + ((jnp.abs(statistics(multipliers)) >= jnp.abs(observed) * (1 - 1e-9)) & (draws < total)).sum()
+        )
+
+    exceeding = lax.fori_loop(0, -(-total // chunk), exceedances, 0 * count)
+    n, df_resid = rows.counts.sum(), rows.counts.sum() - optimum.rank
+    stat = observed / jnp.sqrt(count / (count - 1) * (n - 1) / df_resid)
+    undefined = (
+        jnp.any((R != 0) & optimum.collinear)
+        | optimum.facts["noise"].any()
+        | (optimum.status != Status.OK)
+        | ~jnp.isfinite(stat)
+    )
+    return jnp.where(undefined, jnp.nan, stat), jnp.where(undefined, jnp.nan, exceeding / total)
+
+
+def _random_digits(key: Array, rows: int, columns: int, base: int) -> Array:
+    """Return uniform digits. A random word holds 32 binary ones, or four in base six to within one part in a million."""
+    each = 32 if base == 2 else 4
+    words = jax.random.bits(key, (rows, 1, columns // each), jnp.uint32)
+    places = jnp.arange(each, dtype=jnp.uint32)[:, None]
+    return (
+        (words >> places & 1 if base == 2 else words // base**places % base)
+        .astype(jnp.int32)
+        .reshape(rows, columns)
+    )
