@@ -4,14 +4,7 @@ from jaxecon import datasets, losses, plots, random
 from jaxecon.covariance.cluster import Cluster
 from jaxecon.covariance.hac import HAC
 from jaxecon.errors import EstimationWarning, InputError, Status
-from jaxecon.inference.binary import (
-    andrews,
-    classification,
-    hosmer_lemeshow,
-    odds_ratios,
-    outcome_summary,
-    roc,
-)
+from jaxecon.inference.binary import andrews, classification, hosmer_lemeshow, odds_ratios, outcome_summary, roc
 from jaxecon.inference.bootstrap import bootstrap
 from jaxecon.inference.hypotheses import delta, lr_test, score_test, wald
 from jaxecon.inference.margins import margins
@@ -45,8 +38,8 @@ from jaxecon.results.test import Test
 from jaxecon.simulation.checkpoint import load_study
 from jaxecon.simulation.simulate import simulate
 from jaxecon.simulation.study import Study
+from jaxecon.version import __version__ as __version__
 
-__version__ = "0.1.0.dev0"
 __all__ = [
     "HAC",
     "Bootstrap",

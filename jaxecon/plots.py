@@ -33,9 +33,7 @@ def individual_effects(effects: Fit | Estimates, variable: str, ax: Any = None) 
     # In a linear model all the effects are equal but for rounding.
     values = each[np.isfinite(each[:, j]), j]
     ax.hist(
-        values.astype(np.float32)
-        if np.ptp(values) > 1e-5 * np.abs(values).max()
-        else np.full_like(values, values[0]),
+        values.astype(np.float32) if np.ptp(values) > 1e-5 * np.abs(values).max() else np.full_like(values, values[0]),
         40,
         alpha=0.8,
     )
@@ -47,9 +45,7 @@ def individual_effects(effects: Fit | Estimates, variable: str, ax: Any = None) 
     return label(ax, f"Effect of {found.names[j]}", "Rows", f"Individual effects: {found.outcome}", "")
 
 
-def curves(
-    fit: Fit, x: str, by: str | None = None, ax: Any = None, *, at: Any = None, level: float = 0.95
-) -> Any:
+def curves(fit: Fit, x: str, by: str | None = None, ax: Any = None, *, at: Any = None, level: float = 0.95) -> Any:
     """Plot the prediction and its band along `x`, a curve for each value of `by`, with all else at its mean.
 
     `at` fixes other variables, or gives the values of `x` or `by`.

@@ -1,3 +1,12 @@
+import os
+from importlib.metadata import version
+
+# Compiling takes most of the suite's time, so it is done cheaply. docs/test_manual.py uses the defaults.
+os.environ["XLA_FLAGS"] = " ".join(
+    [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=0"]
+    + ["--xla_cpu_use_fusion_emitters=false"] * version("jaxlib").startswith("0.10.")
+)
+
 import jax
 import matplotlib
 import pytest

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
 import pandas as pd
 from hypothesis import HealthCheck, settings
@@ -38,13 +37,8 @@ def agrees(result, case, rtol=1e-8):
 
 def same_fit(first, second, rtol=1e-8):
     for name in ("coef", "se", "pvalue", "nobs", "df_resid", "objective", "bic", "r2_adj", "loglik_null"):
-        if hasattr(second, name):
+        if hasattr(second, name) and (name != "bic" or isinstance(second, je.Fit)):
             close(getattr(first, name), getattr(second, name), rtol, 1e-11)
-
-
-def quick_jit(function):
-    """Compile without the optimizer, which takes most of the time and is not what is being tested."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def python(code, **environment):

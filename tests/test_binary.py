@@ -3,7 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from support import agrees, close, quick_jit
+from support import agrees, close
 
 import jaxecon as je
 
@@ -55,7 +55,7 @@ def test_second_derivatives_through_the_fit(d):
         return je.logit(scale * d.x.to_numpy(), d.b.to_numpy()).coef[1]
 
     in_a_loop = jax.hessian(lambda scale: jax.lax.map(slope, scale * np.ones(2)).mean())
-    close(quick_jit(in_a_loop)(2.0), slope(1.0) / 4)
+    close(jax.jit(in_a_loop)(2.0), slope(1.0) / 4)
 
 
 def test_lpm(d):
@@ -96,7 +96,7 @@ def test_diagnostics_with_ties_weights_and_tracing(d):
     X, y, repeats = d[["g", "h"]].to_numpy() % 4 * 1.0, d.b.to_numpy(), d.h.to_numpy() % 3
     want = diagnostics(je.logit(X.repeat(repeats, 0), y.repeat(repeats)))
     close(diagnostics(je.logit(X, y, freq_weights=repeats)), want)
-    close(quick_jit(lambda y: diagnostics(je.logit(X, y, freq_weights=repeats)))(y), want)
+    close(jax.jit(lambda y: diagnostics(je.logit(X, y, freq_weights=repeats)))(y), want)
 
 
 def test_roc(d):
@@ -124,9 +124,7 @@ def test_outcome_summary(d):
     close(found.sds, pd.concat([grouped.std().T, d[["x", "z"]].std()], axis=1))
 
 
-@pytest.mark.parametrize(
-    "diagnostic", [je.classification, je.hosmer_lemeshow, je.andrews, je.roc, je.odds_ratios]
-)
+@pytest.mark.parametrize("diagnostic", [je.classification, je.hosmer_lemeshow, je.andrews, je.roc, je.odds_ratios])
 def test_diagnostics_refuse_other_models(d, diagnostic):
     with pytest.raises(je.InputError, match="Least squares"):
         diagnostic(je.ols(MODEL, d))

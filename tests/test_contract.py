@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh, PartitionSpec
-from support import close, quick_jit, same_fit
+from support import close, same_fit
 
 import jaxecon as je
 
@@ -24,6 +24,14 @@ REPEATS = rng.integers(1, 4, N)
 
 def own(estimator, function):
     return lambda X, y, **options: estimator(function, np.zeros(3), X, y, **options)
+
+
+def choices(X, y, **options):
+    """Make each row a group of three alternatives, with the outcome's sign and size picking one."""
+    alternatives = (X[:, None] * np.array([[0, 0], [1, 0.2], [0.5, 1]])).reshape(-1, 2)
+    chosen = ((1 * (y > 0) + (y > 1))[:, None] == np.arange(3)) + 0 * y[:, None]
+    weights = {name: np.repeat(values, 3) for name, values in options.items()}
+    return je.conditional_logit(alternatives, chosen.ravel(), group=np.arange(3 * len(y)) // 3, **weights)
 
 
 class Estimator(NamedTuple):
@@ -48,6 +56,21 @@ ESTIMATORS = {
     "probit": Estimator(functools.partial(je.probit, vcov="HC1"), BINARY),
     "cloglog": Estimator(je.cloglog, BINARY),
     "loglog": Estimator(je.loglog, BINARY),
+    "quantile": Estimator(functools.partial(je.quantile, tau=0.31), LATENT),
+    "lasso": Estimator(functools.partial(je.lasso, lam=0.05), LATENT),
+    "ridge": Estimator(functools.partial(je.ridge, lam=0.3), LATENT),
+    "elastic_net": Estimator(functools.partial(je.elastic_net, lam=0.02, family="binomial"), BINARY),
+    "ordered_logit": Estimator(functools.partial(je.ordered_logit, levels=3), LEVELS, (0, 1)),
+    "ordered_probit": Estimator(functools.partial(je.ordered_probit, levels=3), LEVELS, (0, 1)),
+    "multinomial_logit": Estimator(functools.partial(je.multinomial_logit, levels=3), LEVELS),
+    "conditional_logit": Estimator(choices, LATENT, (0, 1), shifts=False),
+    "poisson": Estimator(je.poisson, COUNTS),
+    "negbin": Estimator(je.negbin, COUNTS),
+    "zero_inflated": Estimator(je.zero_inflated, COUNTS),
+    "hurdle": Estimator(je.hurdle, COUNTS),
+    "tobit": Estimator(je.tobit, np.maximum(LATENT, 0)),
+    "truncated": Estimator(functools.partial(je.truncated, left=0), np.abs(LATENT + 2)),
+    "interval": Estimator(lambda X, y, **options: je.interval(X, y, upper=y + 1, **options), np.floor(LATENT)),
 }
 
 
@@ -63,7 +86,7 @@ def numbers(fit):
 def test_jit_and_vmap_equal_a_loop_and_trace_once(model):
     traces = []
 
-    @quick_jit
+    @jax.jit
     @functools.partial(jax.vmap, in_axes=(None, 0))
     def batched(X, y):
         traces.append(1)
@@ -80,6 +103,7 @@ def test_jit_and_vmap_equal_a_loop_and_trace_once(model):
     assert len(traces) == 1
 
 
+@pytest.mark.slow
 def test_sharded_gradients_equal_finite_differences(model):
     direction = np.random.default_rng(1).normal(size=X.shape)
     mix = np.random.default_rng(2).normal(size=len(numbers(model.fit(X, model.outcomes[0]))))
@@ -93,7 +117,7 @@ def test_sharded_gradients_equal_finite_differences(model):
 
     spec = PartitionSpec("lanes")
     sharded = jax.shard_map(on_shard, mesh=Mesh(jax.devices()[:2], ("lanes",)), in_specs=spec, out_specs=spec)
-    values, slopes = quick_jit(sharded)(np.zeros(2), model.outcomes)
+    values, slopes = jax.jit(sharded)(np.zeros(2), model.outcomes)
     close(values, [statistic(0.0, y) for y in model.outcomes], 1e-7)
     close(slopes, [(statistic(1e-6, y) - statistic(-1e-6, y)) / 2e-6 for y in model.outcomes], 2e-4, 1e-5)
 

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import agrees, close, quick_jit
+from support import agrees, close
 
 import jaxecon as je
 
@@ -46,9 +46,7 @@ def test_cr2_degrees_of_freedom_by_definition(d):
     annihilator, loadings = np.eye(len(d)) - X @ np.linalg.pinv(X), []
     for rows in d.groupby("g").indices.values():
         values, vectors = np.linalg.eigh(annihilator[np.ix_(rows, rows)])
-        loadings.append(
-            annihilator[:, rows] @ (vectors / np.sqrt(values)) @ vectors.T @ np.linalg.pinv(X).T[rows]
-        )
+        loadings.append(annihilator[:, rows] @ (vectors / np.sqrt(values)) @ vectors.T @ np.linalg.pinv(X).T[rows])
     P = np.einsum("gnk,hnk->kgh", loadings, loadings)
     close(fit.df, np.trace(P, axis1=1, axis2=2) ** 2 / (P**2).sum((1, 2)))
     close(je.wald(fit, "x = 0").pvalue, fit.pvalue[1])
@@ -57,9 +55,7 @@ def test_cr2_degrees_of_freedom_by_definition(d):
 def test_rows_as_clusters_give_hc2_and_hc3(d):
     fit = je.probit(LOGIT, d)
     close(fit.with_vcov(je.Cluster(d.index, kind="CR2")).se, fit.with_vcov("HC2").se)
-    close(
-        fit.with_vcov(je.Cluster(d.index, kind="CR3")).vcov * len(d) / (len(d) - 1), fit.with_vcov("HC3").vcov
-    )
+    close(fit.with_vcov(je.Cluster(d.index, kind="CR3")).vcov * len(d) / (len(d) - 1), fit.with_vcov("HC3").vcov)
 
 
 def test_labels_of_any_type(d):
@@ -83,7 +79,7 @@ def test_traced_labels_and_times_under_vmap(d):
 
     rng = np.random.default_rng(0)
     lanes = np.stack([d.y, d.y + d.z]), np.stack([d.g * 1000, -d.h]), np.stack([rng.permutation(len(d))] * 2)
-    close(quick_jit(jax.vmap(errors))(*lanes), [errors(*lane) for lane in zip(*lanes, strict=True)], 1e-7)
+    close(jax.jit(jax.vmap(errors))(*lanes), [errors(*lane) for lane in zip(*lanes, strict=True)], 1e-7)
 
 
 def test_cr2_is_differentiable(d):
@@ -92,7 +88,7 @@ def test_cr2_is_differentiable(d):
             np.c_[d.x, d.w] + t * np.c_[d.z, d.o], d.y.to_numpy(), vcov=je.Cluster(d.index // 2, kind="CR2")
         ).se[1]
 
-    close(quick_jit(jax.grad(error))(0.0), (error(1e-6) - error(-1e-6)) / 2e-6, 1e-5)
+    close(jax.jit(jax.grad(error))(0.0), (error(1e-6) - error(-1e-6)) / 2e-6, 1e-5)
 
 
 def test_clipping_ignores_units(d):

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import agrees, close, quick_jit
+from support import agrees, close
 
 import jaxecon as je
 
@@ -99,7 +99,7 @@ def test_derivatives_in_what_the_function_closes_over(d):
     def slope(scale):
         return je.mle(lambda b, x, y: logit(b, scale * x, y), jnp.zeros(2), d.x, d.b).coef[1]
 
-    close(quick_jit(jax.hessian(slope))(2.0), slope(1.0) / 4)
+    close(jax.jit(jax.hessian(slope))(2.0), slope(1.0) / 4)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
-from support import R, agrees, close, quick_jit
+from support import R, agrees, close
 
 import jaxecon as je
 
@@ -83,7 +83,7 @@ def test_every_test_batches(d):
         return jnp.array([*(test.pvalue for test in tests), *je.vif(fit)])
 
     outcomes = np.stack([d.y, d.w])
-    close(quick_jit(jax.vmap(pvalues))(outcomes), list(map(pvalues, outcomes)), 1e-6)
+    close(jax.jit(jax.vmap(pvalues))(outcomes), list(map(pvalues, outcomes)), 1e-6)
 
 
 @pytest.mark.parametrize(

@@ -56,9 +56,7 @@ def test_declared_level_order(d):
 
 
 def test_small_integers_booleans_and_times(d):
-    close(
-        je.ols("y ~ I(a**2)", d.assign(a=(d.g + 100).astype("int8"))).coef, je.ols((d.g + 100) ** 2, d.y).coef
-    )
+    close(je.ols("y ~ I(a**2)", d.assign(a=(d.g + 100).astype("int8"))).coef, je.ols((d.g + 100) ** 2, d.y).coef)
     flags = d.assign(p=d.x > 0, q=d.z > 1)
     close(je.ols("y ~ I(p + q)", flags).coef, je.ols(1 * flags.p + flags.q, d.y).coef)
     days = pd.Timestamp("2020-01-01") + pd.to_timedelta(d.g, "D")
@@ -86,9 +84,7 @@ def test_lags_are_taken_before_rows_are_dropped(d):
 def test_learned_terms_respect_weights_and_missing_rows(d):
     model, repeats = "y ~ center(x) + bs(z, df=4) + f", (d.h % 3).mask(d.f == "a", 0)
     holes = d.assign(x=d.x.mask(d.index == 2))
-    same_fit(
-        je.ols(model, holes, freq_weights=repeats), je.ols(model, holes.loc[d.index.repeat(repeats)].dropna())
-    )
+    same_fit(je.ols(model, holes, freq_weights=repeats), je.ols(model, holes.loc[d.index.repeat(repeats)].dropna()))
 
 
 def test_names_functions_and_constants_in_formulas(d):
@@ -129,9 +125,7 @@ def test_a_fit_pickles_and_leaves_its_data_behind_a_transformation(d):
 def test_new_lengths_and_names_do_not_compile_again(d):
     compiled = []
     je.logit("b ~ x + z", d).summary()
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, *_, **__: compiled.append("compile" in event)
-    )
+    jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append("compile" in event))
     fit = je.logit("b ~ w + o", d[:173])
     assert "Intercept" in fit.summary() and fit.names[1:] == ("w", "o") and not any(compiled)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import R, agrees, close, quick_jit, same_fit, seeded
+from support import R, agrees, close, same_fit, seeded
 
 import jaxecon as je
 
@@ -61,10 +61,8 @@ def test_ill_conditioned_polynomials_are_solved_to_eleven_digits(seed, degree, n
 
 def test_collinear_columns_under_vmap(d):
     X = np.column_stack([d.x, d.z, d.w])
-    lanes = np.stack(
-        [X, np.column_stack([d.x, d.z, 0.1 * d.x - d.z / 3]), np.column_stack([d.x, 0 * d.x + 0.1, d.z])]
-    )
-    batch = quick_jit(jax.vmap(lambda X: je.ols(X, d.y, vcov="HC1")))(lanes)
+    lanes = np.stack([X, np.column_stack([d.x, d.z, 0.1 * d.x - d.z / 3]), np.column_stack([d.x, 0 * d.x + 0.1, d.z])])
+    batch = jax.jit(jax.vmap(lambda X: je.ols(X, d.y, vcov="HC1")))(lanes)
     assert batch.converged.all()
     close(batch.se[0], je.ols(X, d.y, vcov="HC1").se)
     without = je.ols(X[:, :2], d.y, vcov="HC1")

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from support import agrees, close, quick_jit
+from support import agrees, close
 
 import jaxecon as je
 
@@ -25,9 +25,7 @@ def test_effects_pass_through_any_term(d, term):
     fit = je.probit(f"b ~ x + {term}", d, offset="o", weights="w")
     effect = je.margins(fit, "z")
     inside = ((d.z > d.z.min()) & (d.z < d.z.max())).to_numpy()
-    slopes = (
-        fit.predict(d[inside].assign(z=d.z + 1e-6)) - fit.predict(d[inside].assign(z=d.z - 1e-6))
-    ) / 2e-6
+    slopes = (fit.predict(d[inside].assign(z=d.z + 1e-6)) - fit.predict(d[inside].assign(z=d.z - 1e-6))) / 2e-6
     close(effect.individual[inside, 0], slopes, 1e-6, 1e-8)
     close(effect.coef, np.average(effect.individual[:, 0], weights=d.w))
 
@@ -65,7 +63,7 @@ def test_discrete_changes_and_their_base(d):
 def test_arrays_under_vmap(d):
     X = np.c_[d.x, d.z > 1]
     outcomes = np.stack([d.b, d.chosen]) * 1.0
-    batch = quick_jit(jax.vmap(lambda y: je.margins(je.logit(X, y))))(outcomes)
+    batch = jax.jit(jax.vmap(lambda y: je.margins(je.logit(X, y))))(outcomes)
     for lane, y in enumerate(outcomes):
         want = je.margins(je.logit("y ~ x + high", {"y": y, "x": X[:, 0], "high": X[:, 1]}))
         close([*batch.coef[lane], *batch.se[lane]], [*want.coef, *want.se])

@@ -78,8 +78,6 @@ def test_normal_draws_on_a_hundred_million():
         pairs += np.stack(
             [np.bincount(6 * a + b, minlength=36) for a, b in (cell.reshape(2, -1), cell.reshape(-1, 2).T)]
         )
-    assert (
-        stats.chisquare(marginal, 1e8 * np.diff(stats.norm.cdf(np.r_[-np.inf, edges, np.inf]))).pvalue > 1e-3
-    )
+    assert stats.chisquare(marginal, 1e8 * np.diff(stats.norm.cdf(np.r_[-np.inf, edges, np.inf]))).pvalue > 1e-3
     shares = np.diff(stats.norm.cdf(np.r_[-np.inf, cuts, np.inf]))
     assert (stats.chisquare(pairs, 5e7 * np.outer(shares, shares).ravel(), axis=1).pvalue > 1e-3).all()

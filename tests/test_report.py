@@ -27,9 +27,7 @@ def test_names_stay_text(d):
     name = "<script>$\\frac{$\x1b[2J"
     fit = je.ols(d[["x"]].set_axis([name], axis=1), d.y.rename("<b>"))
     page = fit._repr_html_()
-    assert (
-        "<script>" not in page and "&lt;script&gt;" in page and "&lt;b&gt;" in page and "\x1b" not in str(fit)
-    )
+    assert "<script>" not in page and "&lt;script&gt;" in page and "&lt;b&gt;" in page and "\x1b" not in str(fit)
     je.ols(d[["x"]].set_axis(["$\\frac{$"], axis=1), d.y).plot().figure.canvas.draw()
 
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 from scipy.optimize import linprog
-from support import close, quick_jit
+from support import close
 
 import jaxecon as je
 
@@ -14,10 +14,7 @@ def separated_rows(X, y):
     signed = np.c_[np.ones(len(y)), X] * (2 * y - 1)[:, None]
     n, k = signed.shape
     bounds = [(None, None)] * k + [(0, 1)] * n
-    return (
-        linprog(np.r_[np.zeros(k), -np.ones(n)], np.c_[-signed, np.eye(n)], np.zeros(n), bounds=bounds).x[k:]
-        > 0.5
-    )
+    return linprog(np.r_[np.zeros(k), -np.ones(n)], np.c_[-signed, np.eye(n)], np.zeros(n), bounds=bounds).x[k:] > 0.5
 
 
 def small_problems(count, n=16):
@@ -34,12 +31,10 @@ def small_problems(count, n=16):
 @pytest.mark.parametrize("estimator", [je.logit, je.probit, je.cloglog])
 def test_a_batch_agrees_with_linear_programming(estimator):
     X, y = small_problems(200)
-    batch = quick_jit(jax.vmap(estimator))(X, y)
+    batch = jax.jit(jax.vmap(estimator))(X, y)
     rows = [separated_rows(*problem) for problem in zip(X, y, strict=True)]
     assert 40 < sum(map(np.any, rows)) < 160
-    assert np.asarray(batch.status).tolist() == [
-        je.Status.SEPARATED if r.any() else je.Status.OK for r in rows
-    ]
+    assert np.asarray(batch.status).tolist() == [je.Status.SEPARATED if r.any() else je.Status.OK for r in rows]
     for lane, gone in enumerate(rows):
         design = np.c_[np.ones(16), X[lane]][~gone]
         pinned = np.isclose(np.diag(np.linalg.pinv(design) @ design), 1)

@@ -25,9 +25,7 @@ def test_performance_matches_theory():
         return {"ols": fit, "test": je.wald(fit, "x1 = 0")}
 
     study = je.simulate(experiment, 20_000, grid={"slope": [0, 0.5]})
-    table = study.performance(truth=lambda slope: {"ols": [1, slope]}).set_index(
-        ["slope", "estimator", "term"]
-    )
+    table = study.performance(truth=lambda slope: {"ols": [1, slope]}).set_index(["slope", "estimator", "term"])
     null = table.loc[0, "ols", "x1"]
     for name, want in {
         "bias": 0,
@@ -58,9 +56,7 @@ def test_failures_are_counted_and_left_out():
     def experiment(key):
         noise = je.random.normal(key)
         return jax.tree_util.tree_map_with_path(
-            lambda path, leaf: {"coef": leaf + noise, "status": jnp.where(noise > 1, 2, 0)}.get(
-                path[0].name, leaf
-            ),
+            lambda path, leaf: {"coef": leaf + noise, "status": jnp.where(noise > 1, 2, 0)}.get(path[0].name, leaf),
             fit,
         )
 

@@ -52,9 +52,7 @@ class Grouping:
         def add(total: Array, block: Rows) -> Array:
             return total.at[block.extra].add(jnp.moveaxis(values(block), -1, 0), mode="drop")
 
-        return fold_rows(
-            add, jnp.zeros((self.size, *shape), rows.weights.dtype), rows._replace(extra=self.codes)
-        )
+        return fold_rows(add, jnp.zeros((self.size, *shape), rows.weights.dtype), rows._replace(extra=self.codes))
 
     def count(self, rows: Rows) -> Array:
         """Count the clusters that have any observations."""
@@ -72,10 +70,7 @@ class Clustered:
 
     def estimate(self, fit: Sandwich) -> Covariance:
         counts = [grouping.count(fit.rows) for grouping in self.groupings]
-        terms = [
-            self._one_way(fit, grouping, count)
-            for grouping, count in zip(self.groupings, counts, strict=True)
-        ]
+        terms = [self._one_way(fit, grouping, count) for grouping, count in zip(self.groupings, counts, strict=True)]
         facts = {"n_clusters": jnp.stack(counts[: self.ways])}
         fewest = facts["n_clusters"].min()
         meat, df, undefined = terms[0]
@@ -110,9 +105,7 @@ def _inverse_sqrt(values: Array) -> Array:
     return regular * lax.rsqrt(jnp.where(regular, values, 1))
 
 
-def _adjusted(
-    fit: Sandwich, grouping: Grouping, sums: Array, kind: str, with_df: bool
-) -> tuple[Array, Any, Any]:
+def _adjusted(fit: Sandwich, grouping: Grouping, sums: Array, kind: str, with_df: bool) -> tuple[Array, Any, Any]:
     """Return the CR2 or CR3 meat, CR2's degrees of freedom, and the directions where CR3 does not exist.
 
     With the information whitened to the identity and `M` a cluster's share of it, multiplying the cluster's
@@ -175,18 +168,14 @@ def _sum_over_clusters(moments: Callable[..., Any], fit: Sandwich, grouping: Gro
     def add_group(total: Any, inputs: tuple[Array, Array, Array]) -> tuple[Any, None]:
         first, *arrays = inputs
         # Traced labels reserve a code for every row, and most go unused.
-        return lax.cond(
-            first <= last_code, lambda: jax.tree.map(jnp.add, total, moments(*arrays)), lambda: total
-        ), None
+        return lax.cond(first <= last_code, lambda: jax.tree.map(jnp.add, total, moments(*arrays)), lambda: total), None
 
     def add_chunk(total: Any, inputs: tuple[Array, Array]) -> tuple[Any, None]:
         first, scores = inputs
         codes = jnp.where(grouping.codes >= first, grouping.codes - first, chunk)
         shares = Grouping(codes, chunk, 1).totals(outer, (size, size), fit.rows)
         firsts = first + group * jnp.arange(groups)
-        return lax.scan(add_group, total, (firsts, shares.reshape(groups, group, size, size), scores))[
-            0
-        ], None
+        return lax.scan(add_group, total, (firsts, shares.reshape(groups, group, size, size), scores))[0], None
 
     shapes = jax.eval_shape(moments, jnp.zeros((group, size, size), sums.dtype), sums[0, 0])
     zeros = tie(jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes), sums)

@@ -57,12 +57,10 @@ class Serial:
 
     order: Array
     periods: Array  # of the ordered rows, from zero
-    lags: Array
+    lags: Any
     valid: Any
     kernel: str = dataclasses.field(metadata={"static": True})
-    reach: int = dataclasses.field(
-        metadata={"static": True}
-    )  # a bound on the lags or, by FFT, on the periods
+    reach: int = dataclasses.field(metadata={"static": True})  # a bound on the lags or, by FFT, on the periods
     by_fft: bool = dataclasses.field(metadata={"static": True})
 
     def estimate(self, fit: Sandwich) -> Covariance:

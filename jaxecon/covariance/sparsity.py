@@ -31,9 +31,7 @@ def kernel_density(resid: Array, counts: Array, tau: Array) -> Array:
     deviation = jnp.sqrt(jnp.square(resid - resid @ counts / n) @ counts / (n - 1))
     quartiles = [sample_quantile(resid, counts, share) for share in (0.25, 0.75)]
     width = bandwidth(tau, n)
-    scale = (ndtri(tau + width) - ndtri(tau - width)) * jnp.minimum(
-        deviation, (quartiles[1] - quartiles[0]) / 1.34
-    )
+    scale = (ndtri(tau + width) - ndtri(tau - width)) * jnp.minimum(deviation, (quartiles[1] - quartiles[0]) / 1.34)
     return normal_pdf(resid * (1 / scale)) * (1 / scale)
 
 
@@ -42,9 +40,7 @@ def difference_density(spacing: Array, size: Array, width: Array) -> Array:
     return jnp.where(spacing > tolerance(1e-11) * size, ratio(2 * width, spacing), 0)
 
 
-def nearest_residuals(
-    resid: Array, counts: Array, tau: Array, rank: Array, room: int
-) -> tuple[Array, Array, Array]:
+def nearest_residuals(resid: Array, counts: Array, tau: Array, rank: Array, room: int) -> tuple[Array, Array, Array]:
     """Return the ranks, sorted values and mask of the smallest nonzero residuals, whose slope is the sparsity."""
     n = counts.sum()
     wanted = jnp.maximum(rank + 1, jnp.ceil(n * hall_sheather(tau, n))) + 1

@@ -40,9 +40,7 @@ class ChoiceSets(NamedTuple):
         check_size(int(sizes.max()) * len(sizes), 4 * regressors, wide=True, culprit=culprit)
         padded = sample.layout.blocks * sample.layout.size > sample.n
         layout = Layout.choose(len(sizes), int(sizes.max()) * regressors, padded)
-        return ChoiceSets(
-            members_of(group.codes.astype(np.intp), np.arange(sample.n)), group.categories, layout
-        )
+        return ChoiceSets(members_of(group.codes.astype(np.intp), np.arange(sample.n)), group.categories, layout)
 
     def spread(self, values: Any, absent: Any) -> Any:
         """Turn `(..., n)` values into `(..., alternatives, groups)`."""
@@ -54,9 +52,7 @@ class ChoiceSets(NamedTuple):
         plain, first = getattr(values, "codes", values), values[self.members[0]]
         if (
             not is_traced(values)
-            and (
-                varies := (self.spread(plain, plain[self.members[0]]) != plain[self.members[0]]).any(0)
-            ).any()
+            and (varies := (self.spread(plain, plain[self.members[0]]) != plain[self.members[0]]).any(0)).any()
         ):
             raise InputError(
                 f"{name} must be constant within each group, but varies in {self.labels[varies.argmax()]!r}."
@@ -70,7 +66,7 @@ class ChoiceSets(NamedTuple):
 
     def rows(self, sample: Sample, chosen: Any) -> tuple[Rows, tuple[str, ...]]:
         """Pack the groups. One in which nothing was chosen carries no information and gets no weight."""
-        weights = {
+        weights: dict[str, Any] = {
             name: sample.vectors[name] for name in ("weights", "freq_weights") if name in sample.vectors
         }
         groups, choices, notes = self.sample(weights, {}), self.spread(chosen, 0), ()

@@ -18,9 +18,7 @@ from jaxecon.numerics.precision import real
 def library_of(value: Any) -> str:
     """Name the frame library that a value comes from, without importing any."""
     for library in ("pandas", "polars", "pyarrow"):
-        if library in sys.modules and any(
-            kind.__module__.startswith(library) for kind in type(value).__mro__
-        ):
+        if library in sys.modules and any(kind.__module__.startswith(library) for kind in type(value).__mro__):
             return library
     return ""
 
@@ -42,9 +40,8 @@ def raw_array(values: Any, name: str) -> Any:
     if isinstance(values, jax.core.Tracer):
         return values
     if isinstance(values, np.ma.MaskedArray):
-        return np.where(
-            np.ma.getmaskarray(values), np.nan if values.dtype.kind in "fiub" else None, values.data
-        )
+        gap: Any = np.nan if values.dtype.kind in "fiub" else None
+        return np.where(np.ma.getmaskarray(values), gap, values.data)
     try:
         return np.asarray(values) if not _holds_text(values) else np.asarray(values, dtype=object)
     except jax.errors.TracerArrayConversionError:
@@ -99,7 +96,7 @@ def normalize(array: Any, name: str) -> Any:
 def _normalize_with_pandas(array: Any, name: str) -> Any:
     import pandas as pd
 
-    series = pd.Series(array.ravel() if array.ndim > 1 else array, copy=False)
+    series: Any = pd.Series(array.ravel() if array.ndim > 1 else array, copy=False)
     if series.dtype == object or isinstance(series.dtype, pd.ArrowDtype):
         series = _typed(series.astype(object), name)
     if series.dtype.kind == "M":
@@ -134,9 +131,7 @@ def _typed(series: Any, name: str) -> Any:
 def holds_times(array: Any) -> bool:
     """Say whether a raw vector holds dates or durations."""
     moments = (datetime.date, datetime.timedelta)
-    return array.dtype.kind in "Mm" or (
-        array.dtype == object and any(isinstance(v, moments) for v in array[:100])
-    )
+    return array.dtype.kind in "Mm" or (array.dtype == object and any(isinstance(v, moments) for v in array[:100]))
 
 
 def numeric(column: Any, name: str) -> Any:
@@ -156,9 +151,7 @@ def labels(array: Any) -> Any:
 
     # Not through floats, which would merge identifiers above 2**53.
     codes, distinct = pd.factorize(array)
-    return pd.Categorical.from_codes(
-        codes, categories=pd.Index(distinct, tupleize_cols=False), validate=False
-    )
+    return pd.Categorical.from_codes(codes, categories=pd.Index(distinct, tupleize_cols=False), validate=False)
 
 
 def missing(column: Any) -> np.ndarray:
@@ -168,10 +161,7 @@ def missing(column: Any) -> np.ndarray:
 
 def in_use(column: Any) -> Any:
     """Drop the levels that no row has."""
-    if (
-        is_labels(column)
-        and not np.bincount(column.codes + 1, minlength=len(column.categories) + 1)[1:].all()
-    ):
+    if is_labels(column) and not np.bincount(column.codes + 1, minlength=len(column.categories) + 1)[1:].all():
         return column.remove_unused_categories()
     return column
 
@@ -184,6 +174,4 @@ def require_finite(column: Any, name: str, *, infinity: bool = False) -> None:
     if bad.any():
         first = int(bad.argmax())
         what = "missing (NaN)" if is_labels(column) or np.isnan(column[first]) else "infinite"
-        raise InputError(
-            f"{name} is {what} at position {first}; {int(bad.sum())} of its values cannot be used."
-        )
+        raise InputError(f"{name} is {what} at position {first}; {int(bad.sum())} of its values cannot be used.")

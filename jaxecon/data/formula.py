@@ -84,17 +84,11 @@ class _Materializer(PandasMaterializer):
         self.inspect(self)
         return super()._build_model_matrix(spec, drop_rows)
 
-    def _encode_constant(
-        self, value: Any, metadata: Any, encoder_state: Any, spec: Any, drop_rows: Any
-    ) -> Any:
+    def _encode_constant(self, value: Any, metadata: Any, encoder_state: Any, spec: Any, drop_rows: Any) -> Any:
         return float(value)
 
-    def _get_columns_for_term(
-        self, factors: list[dict[str, Any]], spec: Any, scale: float = 1
-    ) -> dict[str, Any]:
-        arrays = [
-            [(name, np.asarray(getattr(v, "__wrapped__", v))) for name, v in f.items()] for f in factors
-        ]
+    def _get_columns_for_term(self, factors: list[dict[str, Any]], spec: Any, scale: float = 1) -> dict[str, Any]:
+        arrays = [[(name, np.asarray(getattr(v, "__wrapped__", v))) for name, v in f.items()] for f in factors]
         scaling = () if scale == 1 else (scale,)
         combinations = (combination[::-1] for combination in itertools.product(*reversed(arrays)))
         return {":".join(name for name, _ in c): (*(array for _, array in c), *scaling) for c in combinations}
@@ -106,11 +100,7 @@ class _Materializer(PandasMaterializer):
     def factors(self) -> dict[str, Any]:
         """Return the evaluated factors that are categorical."""
         found = {expr: factor.values.__wrapped__ for expr, factor in self.factor_cache.items()}
-        return {
-            expr: values.array
-            for expr, values in found.items()
-            if columns.is_labels(getattr(values, "array", 0))
-        }
+        return {expr: values.array for expr, values in found.items() if columns.is_labels(getattr(values, "array", 0))}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -166,9 +156,7 @@ class FormulaCoding:
     def products(self, variables: dict[str, Any], n: int) -> list[Product]:
         """Return the design's columns for complete variables."""
         typed = {
-            name: pd.Categorical(column)
-            if name in self.labelled
-            else columns.numeric(column, f"Column {name!r}")
+            name: pd.Categorical(column) if name in self.labelled else columns.numeric(column, f"Column {name!r}")
             for name, column in variables.items()
         }
         materializer = _Materializer(self.source, typed, n, self._refuse_new_levels)
@@ -184,15 +172,11 @@ class FormulaCoding:
 
     def is_plain(self, name: str) -> bool:
         """Say whether a variable enters only as itself, if at all."""
-        return all(
-            str(term) == name or [f.expr for f in term.factors] == [name] for term in self._terms_of({name})
-        )
+        return all(str(term) == name or [f.expr for f in term.factors] == [name] for term in self._terms_of({name}))
 
     def _terms_of(self, names: set[str]) -> list[Any]:
         inputs = self.source.inputs
-        uses = {
-            expr for expr in inputs if names & ({expr} if self.source.spans_rows(expr) else set(inputs[expr]))
-        }
+        uses = {expr for expr in inputs if names & ({expr} if self.source.spans_rows(expr) else set(inputs[expr]))}
         return [term for term in self.source.formula if any(factor.expr in uses for factor in term.factors)]
 
     def columns_of(self, names: set[str], variables: dict[str, Any], n: int) -> dict[int, np.ndarray]:
@@ -248,9 +232,7 @@ def learn(
     materializer = _Materializer(terms, own, n, lambda found: _refuse_oversized(found, n, observations, wide))
     spec = materializer.run(_empty_spec(terms))
     levels = {
-        expr: tuple(state["categories"])
-        for expr, (_, state) in spec.encoder_state.items()
-        if "categories" in state
+        expr: tuple(state["categories"]) for expr, (_, state) in spec.encoder_state.items() if "categories" in state
     }
     labelled = frozenset(name for name, column in own.items() if columns.is_labels(column))
     intercept = any(str(term) == "1" for term in terms.formula)
@@ -272,9 +254,7 @@ def evaluate_outcome(terms: Terms, variables: dict[str, Any], n: int) -> tuple[s
     factor = terms.formula[0].factors[0]
     if factor.expr in variables:
         return factor.expr, variables[factor.expr]
-    materializer = _Materializer(
-        terms, {name: variables[name] for name in terms.variables}, n, lambda _: None
-    )
+    materializer = _Materializer(terms, {name: variables[name] for name in terms.variables}, n, lambda _: None)
     try:
         with np.errstate(all="ignore"):
             values = materializer._evaluate_factor(factor, _empty_spec(terms), set()).values.__wrapped__
@@ -291,9 +271,7 @@ def _refuse_oversized(materializer: _Materializer, n: int, observations: int, wi
         if expr in materializer.data:
             refuse_numbers_as_text(values, expr, f" To use it as a factor, write C({expr}).")
         if len(values.categories) == observations > 2 and not wide:
-            raise InputError(
-                f"The term {expr} has a different level in each of the {n:,} rows, like an identifier."
-            )
+            raise InputError(f"The term {expr} has a different level in each of the {n:,} rows, like an identifier.")
         widths[expr] = len(values.categories) - 1
     for expr, factor in materializer.factor_cache.items():
         if (
@@ -302,15 +280,10 @@ def _refuse_oversized(materializer: _Materializer, n: int, observations: int, wi
             and isinstance(split := as_columns(factor.values), dict)
         ):
             widths[expr] = sum(not str(key).startswith("__") for key in split)
-    sizes = {
-        str(term): math.prod(widths.get(f.expr, 1) for f in term.factors)
-        for term in materializer.terms.formula
-    }
+    sizes = {str(term): math.prod(widths.get(f.expr, 1) for f in term.factors) for term in materializer.terms.formula}
     if sizes:
         largest = max(sizes, key=sizes.__getitem__)
-        culprit = (
-            f" The term {largest} makes {sizes[largest]:,} of the columns." if sizes[largest] > 1 else ""
-        )
+        culprit = f" The term {largest} makes {sizes[largest]:,} of the columns." if sizes[largest] > 1 else ""
         check_size(n, sum(sizes.values()), wide, culprit, observations)
 
 

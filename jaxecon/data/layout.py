@@ -25,9 +25,7 @@ def check_size(n: int, columns: int, wide: bool, culprit: str = "", observations
     """Refuse a design that cannot be fitted, before it is built. A `wide` model forms nothing k by k."""
     needed = 8 * columns * (2 * n + (0 if wide else 12 * columns))
     if needed > 2**28 and needed > (memory := psutil.virtual_memory().total):
-        problem = (
-            f"it would need {needed / 2**30:,.0f} GiB of memory, and this machine has {memory / 2**30:,.0f}"
-        )
+        problem = f"it would need {needed / 2**30:,.0f} GiB of memory, and this machine has {memory / 2**30:,.0f}"
     elif not wide and columns > (n if observations is None else observations):
         problem = "a model without a penalty needs at least as many rows as columns"
     elif not wide and columns > MAX_COLUMNS:
@@ -72,9 +70,7 @@ class Layout(NamedTuple):
             values.shape[:-1], lambda out, rows: np.copyto(out, _spread(values, rows, out), "unsafe"), dtype
         )
 
-    def fill(
-        self, shape: tuple[int, ...], write: Callable[[np.ndarray, slice], Any], dtype: Any = None
-    ) -> Any:
+    def fill(self, shape: tuple[int, ...], write: Callable[[np.ndarray, slice], Any], dtype: Any = None) -> Any:
         """Build a packed array through `write(out, rows)`, where `out` is `(blocks, *shape, size)` for those rows."""
         buffer = _aligned_zeros((self.blocks, *shape, self.size), np.dtype(dtype or real()))
         whole, rest = divmod(self.n, self.size)
@@ -103,9 +99,7 @@ def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return raw[skip : skip + size].view(dtype).reshape(shape)
 
 
-def _in_parallel(
-    write: Callable[[np.ndarray, slice], Any], pieces: Sequence[tuple[np.ndarray, slice]]
-) -> None:
+def _in_parallel(write: Callable[[np.ndarray, slice], Any], pieces: Sequence[tuple[np.ndarray, slice]]) -> None:
     def run(share: Sequence[tuple[np.ndarray, slice]]) -> None:
         for out, rows in share:
             write(out, rows)

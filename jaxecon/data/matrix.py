@@ -36,21 +36,15 @@ class MatrixCoding:
         """Return the `(k, n)` design for new regressors."""
         if is_table(new):
             table = Table(new)
-            wanted = self.labels or (
-                self.variables if set(self.variables) <= set(table.names) else table.names
-            )
+            wanted = self.labels or (self.variables if set(self.variables) <= set(table.names) else table.names)
             xp, *found = namespace(*(_numeric_column(table, label) for label in wanted))
             values = xp.stack(found)
         else:
             array = columns.raw_array(new, "new")
             one_row = array.ndim == 0 or (array.ndim == 1 and len(self.variables) > 1)
-            xp, values = namespace(
-                _as_matrix(array.reshape(1, -1) if one_row else array, "new").T.astype(float)
-            )
+            xp, values = namespace(_as_matrix(array.reshape(1, -1) if one_row else array, "new").T.astype(float))
         if len(values) != len(self.variables):
-            raise InputError(
-                f"new has {len(values)} columns, but the fit has {len(self.variables)} regressors."
-            )
+            raise InputError(f"new has {len(values)} columns, but the fit has {len(self.variables)} regressors.")
         if xp is np and np.isinf(values).any():
             raise InputError(f"{self.variables[np.isinf(values).any(1).argmax()]} is infinite in new.")
         return xp.concatenate([xp.ones((int(self.intercept), values.shape[1])), values])
@@ -66,9 +60,7 @@ def _numeric_column(table: Table, label: Any) -> Any:
 
 def _as_matrix(array: Any, name: str) -> Any:
     if array.ndim not in (1, 2):
-        raise InputError(
-            f"{name} must be a dense matrix with a row for each observation, not of shape {array.shape}."
-        )
+        raise InputError(f"{name} must be a dense matrix with a row for each observation, not of shape {array.shape}.")
     if not (isinstance(array, np.ndarray) and array.dtype.kind in "fiub"):
         array = columns.numeric(columns.normalize(array, name), name).reshape(array.shape)
     return array[:, None] if array.ndim == 1 else array
@@ -83,9 +75,7 @@ def read_matrix(
     if is_table(X):
         own = Table(X)
         values: Any = [_numeric_column(own, label) for label in own.names]
-        variables = [
-            str(label) if isinstance(label, str) else f"{prefix}{i + 1}" for i, label in enumerate(own.names)
-        ]
+        variables = [str(label) if isinstance(label, str) else f"{prefix}{i + 1}" for i, label in enumerate(own.names)]
         coding = MatrixCoding(tuple(variables), tuple(own.names), intercept)
     else:
         own = Table()
@@ -95,9 +85,7 @@ def read_matrix(
         variables = [str(label)] if named else [f"{prefix}{i + 1}" for i in range(values.shape[1])]
         coding = MatrixCoding(tuple(variables), None, intercept)
     if table is not None and own.n != table.n:
-        raise InputError(
-            f"The second set of regressors has {own.n} rows, but the rest of the data has {table.n}."
-        )
+        raise InputError(f"The second set of regressors has {own.n} rows, but the rest of the data has {table.n}.")
     return coding, values, table or own
 
 

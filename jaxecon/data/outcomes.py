@@ -46,9 +46,7 @@ def count(sample: Sample, whole: bool = True) -> Any:
     """Return an outcome that is not negative, nor always zero, and is `whole` if asked."""
     y = continuous(sample)
     if not is_traced(y):
-        require(
-            sample, y, (y >= 0) & ((y == np.rint(y)) | (not whole)), "a count" if whole else "at least zero"
-        )
+        require(sample, y, (y >= 0) & ((y == np.rint(y)) | (not whole)), "a count" if whole else "at least zero")
         if not sample.observed(y).any():
             raise InputError(f"The outcome {sample.outcome} is always zero, so there is nothing to explain.")
     return y
@@ -79,14 +77,10 @@ def levelled(sample: Sample, levels: Any, ordered: bool) -> tuple[Any, tuple[str
         present = sorted(pd.unique(sample.observed(y)))
     levels = present if levels is None else levels
     if not 2 <= len(levels) <= MAX_LEVELS:
-        raise InputError(
-            f"The outcome {name} has {len(levels):,} levels, and must have from 2 to {MAX_LEVELS}."
-        )
+        raise InputError(f"The outcome {name} has {len(levels):,} levels, and must have from 2 to {MAX_LEVELS}.")
     if len(set(levels)) < len(levels) or set(levels) != set(present):
         odd = listing(map(_level_name, set(levels) ^ set(present))) or "a repeated level"
-        raise InputError(
-            f"levels must list each value of {name} once, and no other, but they differ by {odd}."
-        )
+        raise InputError(f"levels must list each value of {name} once, and no other, but they differ by {odd}.")
     return np.maximum(pd.Index(levels).get_indexer(y), 0).astype(np.float64), tuple(map(_level_name, levels))
 
 

@@ -22,29 +22,22 @@ class Structure:
 
     @property
     def size(self) -> int:
-        return (
-            math.prod(self.shape) if self.children is None else sum(child.size for _, child in self.children)
-        )
+        return math.prod(self.shape) if self.children is None else sum(child.size for _, child in self.children)
 
     def names(self, prefix: str = "") -> tuple[str, ...]:
         if self.children is not None:
             return tuple(
-                n
-                for key, child in self.children
-                for n in child.names(f"{prefix}.{key}" if prefix else str(key))
+                n for key, child in self.children for n in child.names(f"{prefix}.{key}" if prefix else str(key))
             )
         stem = prefix or "b"
-        return tuple(
-            f"{stem}[{', '.join(map(str, index))}]" if index else stem for index in np.ndindex(*self.shape)
-        )
+        return tuple(f"{stem}[{', '.join(map(str, index))}]" if index else stem for index in np.ndindex(*self.shape))
 
     def unflatten(self, vector: Any) -> Any:
         if self.children is None:
             return vector.reshape(vector.shape[:-1] + self.shape)
         ends = np.cumsum([child.size for _, child in self.children])
         return {
-            key: c.unflatten(vector[..., end - c.size : end])
-            for (key, c), end in zip(self.children, ends, strict=True)
+            key: c.unflatten(vector[..., end - c.size : end]) for (key, c), end in zip(self.children, ends, strict=True)
         }
 
 
@@ -55,9 +48,7 @@ def flatten(start: Any) -> tuple[Any, Structure]:
             raise InputError("start has no parameters.")
         parts = {key: flatten(value) for key, value in start.items()}
         xp, vectors = namespace([vector for vector, _ in parts.values()])
-        return xp.concatenate(vectors), Structure(
-            children=tuple((key, part[1]) for key, part in parts.items())
-        )
+        return xp.concatenate(vectors), Structure(children=tuple((key, part[1]) for key, part in parts.items()))
     array = columns.raw_array(start, "start")
     vector = columns.numeric(columns.normalize(array.reshape(-1), "start"), "start")
     if not len(vector):

@@ -22,15 +22,11 @@ def read_array(values: Any, name: str, table: Table, finite: bool = True) -> Any
     values = table.reindexed(values, name)
     if is_table(values):
         frame = Table(values)
-        array = np.stack(
-            [read_array(frame.column(c), f"Column {c!r}", Table(), finite) for c in frame.names], 1
-        )
+        array = np.stack([read_array(frame.column(c), f"Column {c!r}", Table(), finite) for c in frame.names], 1)
     else:
         array = columns.raw_array(values, name)
         if array.ndim == 0:
-            raise InputError(
-                f"{name} must have a row for each observation. Constants belong in the function itself."
-            )
+            raise InputError(f"{name} must have a row for each observation. Constants belong in the function itself.")
         if array.dtype.kind not in "iu" or not hasattr(array, "itemsize"):
             array = columns.numeric(columns.normalize(array, name), name)
     table.n = len(array) if table.n is None else table.n
@@ -73,11 +69,7 @@ def pack_records(layout: Layout, arrays: Any, integers: bool, live: Any = None) 
         if live is not None and not is_traced(live):
             array = xp.where(usable, array, stand_in)
         if full.n > layout.n:
-            array = xp.concatenate(
-                [array, xp.broadcast_to(stand_in, (*array.shape[:-1], full.n - layout.n))], -1
-            )
-        return full.pack(
-            array, jax.dtypes.canonicalize_dtype(int) if integers and array.dtype.kind in "iu" else None
-        )
+            array = xp.concatenate([array, xp.broadcast_to(stand_in, (*array.shape[:-1], full.n - layout.n))], -1)
+        return full.pack(array, jax.dtypes.canonicalize_dtype(int) if integers and array.dtype.kind in "iu" else None)
 
     return jax.tree.map(pack, arrays)

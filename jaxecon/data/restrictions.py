@@ -47,12 +47,8 @@ def _refuse_dependent(R: np.ndarray, r: Any) -> None:
         return
     last = next(count for count in range(1, len(R) + 1) if rank(R[:count]) < count)
     if not is_traced(r) and rank(np.column_stack([R, r])[:last]) == last:
-        raise InputError(
-            f"The restrictions are contradictory: number {last} cannot hold along with those before it."
-        )
-    raise InputError(
-        f"The restrictions are rank-deficient: number {last} is redundant given those before it."
-    )
+        raise InputError(f"The restrictions are contradictory: number {last} cannot hold along with those before it.")
+    raise InputError(f"The restrictions are rank-deficient: number {last} is redundant given those before it.")
 
 
 def _parse(text: str, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -94,9 +90,7 @@ def _linear(side: str, text: str, names: Sequence[str]) -> np.ndarray:
                     return left * right[-1] if left[:-1].any() else left[-1] * right
                 if isinstance(node.op, ast.Div) and not right[:-1].any() and right[-1] != 0:
                     return left / right[-1]
-                raise InputError(
-                    f"{text!r} is not linear in the coefficients. je.wald also takes a function."
-                )
+                raise InputError(f"{text!r} is not linear in the coefficients. je.wald also takes a function.")
         written = re.sub(r"_b_(\d+)", lambda match: names[int(match[1]) % size], ast.unparse(node))
         raise InputError(
             f"{written!r} in the restriction {text!r} is not a coefficient. They are {listing(names, 30)}."

@@ -20,9 +20,7 @@ class PerRow(NamedTuple):
     """An argument with a value for each row: a vector, or the name of a column."""
 
     value: Any
-    kind: str = (
-        "number"  # or "label", "level" (a label that is shown), "period", or "bound", which may be infinite
-    )
+    kind: str = "number"  # or "label", "level" (a label that is shown), "period", or "bound", which may be infinite
 
     def read(self, table: Table, name: str) -> Any:
         array = table.argument(self.value, name)
@@ -31,9 +29,7 @@ class PerRow(NamedTuple):
         if self.kind == "level":
             return columns.normalize(array, name)
         if self.kind == "period" and columns.holds_times(array):
-            raise InputError(
-                f"{name} holds dates, whose period is unknown. Use whole numbers, or .dt.to_period()."
-            )
+            raise InputError(f"{name} holds dates, whose period is unknown. Use whole numbers, or .dt.to_period().")
         return columns.numeric(columns.normalize(array, name), name)
 
 
@@ -63,9 +59,7 @@ class Sample:
 
     def live(self) -> Any:
         """Mark the rows that have weight; None if they all do by construction."""
-        xp, *weights = namespace(
-            *(self.vectors[name] for name in ("weights", "freq_weights") if name in self.vectors)
-        )
+        xp, *weights = namespace(*(self.vectors[name] for name in ("weights", "freq_weights") if name in self.vectors))
         return xp.all(xp.stack(weights) > 0, axis=0) if weights else None
 
     def observed(self, column: Any) -> Any:
@@ -80,9 +74,7 @@ class Sample:
     def nobs(self) -> Any:
         """Count the observations."""
         live = self.live()
-        _, counts, live = namespace(
-            self.vectors.get("freq_weights", np.ones(self.n)), True if live is None else live
-        )
+        _, counts, live = namespace(self.vectors.get("freq_weights", np.ones(self.n)), True if live is None else live)
         return (counts * live).sum().astype(int)
 
     def weighting(self) -> str:
@@ -153,12 +145,8 @@ def read_sample(
     if width == 0:
         raise InputError("The model has no regressors and no intercept.")
     counts = sample.vectors.get("freq_weights", np.ones(sample.n))
-    check_size(
-        sample.n, width, wide, observations=None if is_traced(counts) else int(sample.observed(counts).sum())
-    )
-    layout = Layout.choose(
-        sample.n, width, padded=not is_traced(regressors, sample.y, sample.vectors, settings)
-    )
+    check_size(sample.n, width, wide, observations=None if is_traced(counts) else int(sample.observed(counts).sum()))
+    layout = Layout.choose(sample.n, width, padded=not is_traced(regressors, sample.y, sample.vectors, settings))
     designs = tuple(packer(layout, *pair) for pair in zip(sample.codings, regressors, strict=True))
     return dataclasses.replace(sample, layout=layout, designs=designs)
 
@@ -173,9 +161,7 @@ def check_vectors(sample: Sample) -> None:
             if (column < 0).any():
                 raise InputError(f"{name} must not be negative, but one is {column.min():g}.")
             if name == "freq_weights" and (column != np.rint(column)).any():
-                raise InputError(
-                    "freq_weights count repeated rows, so they must be whole numbers. Use weights=."
-                )
+                raise InputError("freq_weights count repeated rows, so they must be whole numbers. Use weights=.")
     live = sample.live()
     if live is not None and not is_traced(live) and not live.any():
         raise InputError(f"{sample.weighting()} leave no row with positive weight.")
@@ -196,9 +182,7 @@ def _read_arrays(
     coding, values, table = read_matrix(X, intercept)
     matrices = [(coding, values)]
     if isinstance(also, str):
-        raise InputError(
-            f"The formula {also!r} needs a formula for the main model too. With arrays, pass a matrix."
-        )
+        raise InputError(f"The formula {also!r} needs a formula for the main model too. With arrays, pass a matrix.")
     if also is not None:
         matrices.append(read_matrix(also, True, table, "z")[:2])
     name = getattr(y, "name", None)
@@ -227,9 +211,7 @@ def _read_formula(
     table = Table(data)
     left, right = terms.parse(text, table, intercept=intercept)
     if also is not None and not isinstance(also, str):
-        raise InputError(
-            "With a formula, the second set of regressors is a right-hand formula too, such as 'x + z'."
-        )
+        raise InputError("With a formula, the second set of regressors is a right-hand formula too, such as 'x + z'.")
     sides = [right] if also is None else [right, terms.parse(also.lstrip("~ "), table, outcome=False)[1]]
     variables = {name: column for side in (left, *sides) for name, column in side.gather(table).items()}
     vectors = {key: _own(argument.read(table, key)) for key, argument in given.items()}
@@ -244,26 +226,18 @@ def _read_formula(
         columns.require_finite(column, f"Column {name!r}", infinity=unbounded and name in left.variables)
     name, outcome = formula.evaluate_outcome(left, variables, n)
     columns.require_finite(outcome, name, infinity=unbounded)
-    sample = Sample(
-        Layout(n, 1, 0), (), (), _own(outcome), name, vectors, table, given, variables, kept, n_dropped
-    )
+    sample = Sample(Layout(n, 1, 0), (), (), _own(outcome), name, vectors, table, given, variables, kept, n_dropped)
     check_vectors(sample)
 
     counts = vectors.get("freq_weights")
-    learned = [
-        formula.learn(side, variables, n, None if is_traced(counts) else counts, wide) for side in sides
-    ]
+    learned = [formula.learn(side, variables, n, None if is_traced(counts) else counts, wide) for side in sides]
     lone = [expr for coding, _ in learned for expr, levels in coding.levels.items() if len(levels) == 1]
-    notes = tuple(
-        f"{expr} has only one level, so it has no contrast to estimate." for expr in dict.fromkeys(lone)
-    )
+    notes = tuple(f"{expr} has only one level, so it has no contrast to estimate." for expr in dict.fromkeys(lone))
     sample = dataclasses.replace(sample, codings=tuple(coding for coding, _ in learned), notes=notes)
     return sample, [products for _, products in learned], pack_products
 
 
-def _complete_rows(
-    n: int, variables: dict[str, Any], vectors: dict[str, Any]
-) -> tuple[np.ndarray | None, int]:
+def _complete_rows(n: int, variables: dict[str, Any], vectors: dict[str, Any]) -> tuple[np.ndarray | None, int]:
     """Return the mask of rows that are complete and have weight, or None for all, and how many are incomplete."""
     if n == 0:
         raise InputError("The data has no rows.")

@@ -61,11 +61,7 @@ class Terms:
         return columns.normalize(columns.vector(value, expr), expr)
 
     def __getstate__(self) -> dict[str, Any]:
-        modules = {
-            name: value.__name__
-            for name, value in self.context.items()
-            if isinstance(value, types.ModuleType)
-        }
+        modules = {name: value.__name__ for name, value in self.context.items() if isinstance(value, types.ModuleType)}
         return {**self.__dict__, "context": {**self.context, **modules}, "modules": list(modules)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -79,9 +75,7 @@ def _read(table: Table, name: str) -> Any:
     label = f"Column {name!r}"
     column = columns.normalize(table.column(name), label)
     if columns.is_traced(column):
-        raise InputError(
-            f"{label} is traced, and a formula needs concrete columns. Pass arrays (X, y) instead."
-        )
+        raise InputError(f"{label} is traced, and a formula needs concrete columns. Pass arrays (X, y) instead.")
     return column
 
 
@@ -95,9 +89,7 @@ def parse(text: str, table: Table, *, outcome: bool = True, intercept: bool = Tr
         return None, _bind(formula, table)
     left, right = getattr(formula, "lhs", None), getattr(formula, "rhs", None)
     if not isinstance(left, SimpleFormula) or len(left) != 1 or len(left[0].factors) != 1:
-        raise InputError(
-            f"The formula {text!r} needs one outcome to the left of '~'. Wrap arithmetic in I()."
-        )
+        raise InputError(f"The formula {text!r} needs one outcome to the left of '~'. Wrap arithmetic in I().")
     if not isinstance(right, SimpleFormula):
         raise InputError(f"The formula {text!r} has parts split by '|', which are not supported.")
     return _bind(left, table), _bind(right, table)
@@ -132,15 +124,9 @@ def _bind(formula: Any, table: Table) -> Terms:
 @functools.lru_cache(maxsize=4096)
 def _names_in(expr: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Return the names that an expression uses as values, in order, and those that it calls."""
-    nodes = list(
-        ast.walk(ast.parse(_QUOTED.sub(lambda match: f"Q({match[1]!r})", expr).strip(), mode="eval"))
-    )
-    calls = {
-        node.func: node for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
-    }
-    values = [
-        (node.col_offset, node.id) for node in nodes if isinstance(node, ast.Name) and node not in calls
-    ]
+    nodes = list(ast.walk(ast.parse(_QUOTED.sub(lambda match: f"Q({match[1]!r})", expr).strip(), mode="eval")))
+    calls = {node.func: node for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
+    values = [(node.col_offset, node.id) for node in nodes if isinstance(node, ast.Name) and node not in calls]
     for function, call in calls.items():
         if function.id == "Q" and call.args and isinstance(call.args[0], ast.Constant):
             values.append((call.col_offset, str(call.args[0].value)))

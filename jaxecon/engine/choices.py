@@ -34,9 +34,7 @@ class GroupRequest(Request):
 
     def resolve(self, sample: Sample) -> tuple[Any, str]:
         given = self.per_row()
-        return super().resolve(
-            self.sets.sample({name: sample.vector(ids, name) for name, ids in given.items()}, given)
-        )
+        return super().resolve(self.sets.sample({name: sample.vector(ids, name) for name, ids in given.items()}, given))
 
 
 class ChoiceShare(Model):

@@ -53,12 +53,8 @@ def _substitute(rows: Rows, free: Array, shift: Array) -> Rows:
 
 
 @kernel("intercept", "nested")
-def _restore(
-    rows: Rows, reduced: Optimum, free: Array, shift: Array, intercept: bool, nested: bool
-) -> Optimum:
-    facts = gaussian_facts(
-        rows, reduced.facts["rss"], Spread.of(rows).tss(intercept), reduced.rank, intercept
-    )
+def _restore(rows: Rows, reduced: Optimum, free: Array, shift: Array, intercept: bool, nested: bool) -> Optimum:
+    facts = gaussian_facts(rows, reduced.facts["rss"], Spread.of(rows).tss(intercept), reduced.rank, intercept)
     # That all slopes are zero can be tested only if the constraints allow it.
     assert reduced.slopes is not None
     return dataclasses.replace(

@@ -58,9 +58,7 @@ def propagate(fit: Fit, jacobian: Any, *, estimable: bool = False) -> tuple[Any,
     lacking = xp.isnan(xp.diagonal(vcov))
     if estimable:
         lacking = lacking & ~xp.isnan(coef)
-    loading, inner = (
-        (jacobian, xp.nan_to_num(vcov)) if working is None else (jacobian @ working[0], working[1])
-    )
+    loading, inner = (jacobian, xp.nan_to_num(vcov)) if working is None else (jacobian @ working[0], working[1])
     if lacking.any() if xp is np else True:
         loading = xp.where(((jacobian != 0) & lacking).any(-1, keepdims=True), xp.nan, loading)
     if df is not None:
@@ -86,6 +84,4 @@ def estimates(
 ) -> Estimates:
     """Return functions of a fit's coefficients with their delta-method covariance."""
     loading, inner, df = propagate(fit, jacobian, estimable=estimable)
-    return Estimates(
-        values, loading, inner, df, fit.nobs, names, title, fit.info.outcome, fit.info.vcov_name, **rest
-    )
+    return Estimates(values, loading, inner, df, fit.nobs, names, title, fit.info.outcome, fit.info.vcov_name, **rest)

@@ -12,7 +12,7 @@ from jax.scipy.linalg import block_diag
 from jaxecon.engine.indices import Indices, row_derivatives, row_slopes
 from jaxecon.engine.model import Model
 from jaxecon.numerics.basis import Basis, centered, find_center, orthogonalize, shear, triangular_factor
-from jaxecon.numerics.control import rarely, shadow
+from jaxecon.numerics.control import kernel, rarely, shadow
 from jaxecon.numerics.linalg import gram, inverse
 from jaxecon.numerics.precision import real
 from jaxecon.numerics.rows import Rows, repeated_sum, unblock, weigh
@@ -21,6 +21,12 @@ from jaxecon.solvers.minimize import Objective
 from jaxecon.solvers.newton import Local
 
 LIMIT = 800.0  # a gap this large is as good as infinite: exp(-800) is zero
+
+
+@kernel("model")
+def _model_loss(model: Model, gaps: Array, y: Any) -> Array:
+    """Being compiled on its own, the loss is traced and differentiated once for all its uses."""
+    return model.loss(gaps, y)
 
 
 def _rotate(operands: tuple[Array, Array]) -> Array:
@@ -68,8 +74,7 @@ class IndexLoss:
 
     def _sizes(self, rows: Rows) -> list[int]:
         return [
-            X.shape[-2] * (width if X.ndim == 3 else 1)
-            for X, width in zip(rows.X, self.model.widths(), strict=False)
+            X.shape[-2] * (width if X.ndim == 3 else 1) for X, width in zip(rows.X, self.model.widths(), strict=False)
         ]
 
     def keep(self, rows: Rows) -> Array:
@@ -79,9 +84,7 @@ class IndexLoss:
         """Return the matrix from centered to raw coefficients."""
         blocks = []
         for center, size in zip(self.centers, self._sizes(rows), strict=True):
-            blocks += (
-                [jnp.eye(size, dtype=real())] if center is None else [shear(center)] * (size // len(center))
-            )
+            blocks += [jnp.eye(size, dtype=real())] if center is None else [shear(center)] * (size // len(center))
         return block_diag(*blocks, jnp.eye(self.size(rows) - sum(self._sizes(rows)), dtype=real()))
 
     def to_raw(self, rows: Rows) -> Array:
@@ -123,8 +126,11 @@ class IndexLoss:
             gaps += self.model.gaps(self.model.offset_loading()[:, None] * block.offset, block.y)
         return gaps if block.limits is None else jnp.where(block.limits == 0, gaps, LIMIT * block.limits)
 
+    def of_gaps(self, block: Rows) -> Callable[[Array], Array]:
+        return lambda gaps: _model_loss(self.model, gaps, block.y)
+
     def row_loss(self, block: Rows) -> Callable[[Array], Array]:
-        return lambda indices: self.model.loss(self.gaps(indices, block), block.y)
+        return lambda indices: self.of_gaps(block)(self.gaps(indices, block))
 
     def objective(self, rows: Rows) -> Objective:
         """Return the weighted sum of losses, with its derivatives by the chain rule through the indices."""
@@ -148,19 +154,13 @@ class IndexLoss:
                 values, slopes, curvatures = row_derivatives(self.row_loss(block), view.at(theta), along)
                 if not observed:
                     curvatures = slopes * (slopes if along is None else view.scores(slopes))[:, None]
-                values, slopes, curvatures = (
-                    weigh(block.weights, part) for part in (values, slopes, curvatures)
-                )
-                hessian = (
-                    view.hessian(curvatures) if along is None else next(view.parts()).collect(curvatures)
-                )
+                values, slopes, curvatures = (weigh(block.weights, part) for part in (values, slopes, curvatures))
+                hessian = view.hessian(curvatures) if along is None else next(view.parts()).collect(curvatures)
                 return values.sum(), view.gradient(slopes), hessian
 
             return Local(*total(term), unit)
 
-        return Objective(
-            value, first_order, lambda theta: local(theta, True), lambda theta: local(theta, False)
-        )
+        return Objective(value, first_order, lambda theta: local(theta, True), lambda theta: local(theta, False))
 
 
 @jax.tree_util.register_dataclass
@@ -193,7 +193,7 @@ class IndexScorer:
         curvatures = loss.model.expected_curvature(gaps, block.y)
         if curvatures is not None:
             return design, weigh(block.weights, (curvatures[:, :, None] * design).sum(1))
-        bent = row_derivatives(lambda gaps: loss.model.loss(gaps, block.y), gaps, design.swapaxes(0, 1))[2]
+        bent = row_derivatives(loss.of_gaps(block), gaps, design.swapaxes(0, 1))[2]
         return design, weigh(block.weights, bent.swapaxes(0, 1))
 
 

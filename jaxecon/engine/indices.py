@@ -25,11 +25,7 @@ class Part(NamedTuple):
     def spread(self, values: Array) -> Array:
         """Take `(..., width, rows)` derivatives in the indices to each row's derivatives in the coefficients."""
         products = values[..., None, :] * self.design
-        return (
-            products.sum(-3)
-            if self.design.ndim == 3
-            else products.reshape(*values.shape[:-2], -1, values.shape[-1])
-        )
+        return products.sum(-3) if self.design.ndim == 3 else products.reshape(*values.shape[:-2], -1, values.shape[-1])
 
     def collect(self, values: Array) -> Array:
         """Return `spread(values)` summed over rows, as one matrix product."""
@@ -91,13 +87,9 @@ class Indices(NamedTuple):
     def hessian(self, curvatures: Array) -> Array:
         """Return the Hessian from `(m, m, rows)` second derivatives in the indices."""
         parts = self._estimated()
-        blocks = {
-            (i, i): part.hessian(curvatures[part.indices, part.indices]) for i, part in enumerate(parts)
-        }
+        blocks = {(i, i): part.hessian(curvatures[part.indices, part.indices]) for i, part in enumerate(parts)}
         for (i, first), (j, second) in itertools.combinations(enumerate(parts), 2):
-            blocks[j, i] = first.collect(
-                second.spread(curvatures[first.indices, second.indices]).swapaxes(0, 1)
-            )
+            blocks[j, i] = first.collect(second.spread(curvatures[first.indices, second.indices]).swapaxes(0, 1))
         order = range(len(parts))
         return jnp.block([[blocks[i, j] if i >= j else blocks[j, i].T for j in order] for i in order])
 
@@ -130,9 +122,7 @@ def row_derivatives(
 
     def along(direction: Array) -> tuple[Array, Array, Array]:
         tangent = jnp.zeros_like(indices) + direction
-        slopes, curvatures, values = jax.jvp(
-            lambda u: row_slopes(loss, u), (indices,), (tangent,), has_aux=True
-        )
+        slopes, curvatures, values = jax.jvp(lambda u: row_slopes(loss, u), (indices,), (tangent,), has_aux=True)
         return values, slopes, curvatures
 
     directions = jnp.eye(len(indices), dtype=indices.dtype)[:, :, None] if directions is None else directions

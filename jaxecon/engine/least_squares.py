@@ -63,11 +63,7 @@ class Spread(NamedTuple):
 
     def tss(self, intercept: bool) -> Array:
         """Return the residual squares with all slopes zero; exactly zero if the outcome varies only by rounding."""
-        return (
-            jnp.where(self.around > (32 * epsilon()) ** 2 * self.size, self.around, 0)
-            if intercept
-            else self.total
-        )
+        return jnp.where(self.around > (32 * epsilon()) ** 2 * self.size, self.around, 0) if intercept else self.total
 
 
 class Solution(NamedTuple):
@@ -101,9 +97,7 @@ def _by_cholesky(rows: Rows) -> tuple[Solution, Array, Array]:
         return design @ (block.weights * residual), (block.weights * residual) @ residual
 
     def normal_equations(design: Array, block: Rows) -> tuple[Array, Array]:
-        return gram(design, block.weights), design @ (
-            block.weights * (block.less_offset().y - level * design[0])
-        )
+        return gram(design, block.weights), design @ (block.weights * (block.less_offset().y - level * design[0]))
 
     hessian, moments = total(normal_equations)
     bread = inverse(hessian)
@@ -114,9 +108,7 @@ def _by_cholesky(rows: Rows) -> tuple[Solution, Array, Array]:
     # Each test asks whether cancellation could cost over two digits: among the columns, in the residuals,
     # or, with a looser bound, in centering.
     center = 0 if loss.centers[0] is None else loss.centers[0]
-    accurate = (inflation(hessian, bread) < len(theta) + 1 / tolerance(1e-4)) & (
-        rss > tolerance(1e-4) * spread.around
-    )
+    accurate = (inflation(hessian, bread) < len(theta) + 1 / tolerance(1e-4)) & (rss > tolerance(1e-4) * spread.around)
     accurate &= jnp.all(jnp.diagonal(hessian) > tolerance(1e-20) * center**2 * hessian[0, 0])
     valid = is_valid(rows) & jnp.isfinite(spread.around) & (rows.counts.sum() >= len(theta))
     return Solution(loss, theta, loss.to_raw(rows) @ theta, hessian, rss, spread), valid, valid & ~accurate
@@ -125,9 +117,7 @@ def _by_cholesky(rows: Rows) -> tuple[Solution, Array, Array]:
 @kernel()
 def _by_qr(rows: Rows) -> Solution:
     size = rows.X[0].shape[1]
-    loss = IndexLoss.orthonormal_on(
-        Linear(), rows._replace(extra=rows.weights[:, None]), jnp.ones(size, bool)
-    )
+    loss = IndexLoss.orthonormal_on(Linear(), rows._replace(extra=rows.weights[:, None]), jnp.ones(size, bool))
     keep, to_raw = loss.keep(rows), loss.to_raw(rows)
 
     def normal_equations(block: Rows) -> tuple[Array, Array]:
@@ -143,9 +133,7 @@ def _by_qr(rows: Rows) -> Solution:
         step = bread @ (moments @ to_raw)
         change = to_raw @ step
         # The error that remains is this change times the small factor by which one round contracts.
-        large = (step @ step > tolerance(1e-12) * rss) | jnp.any(
-            jnp.abs(change) > tolerance(1e-11) * jnp.abs(coef)
-        )
+        large = (step @ step > tolerance(1e-12) * rss) | jnp.any(jnp.abs(change) > tolerance(1e-11) * jnp.abs(coef))
         return (
             coef + change,
             rss,
@@ -185,9 +173,7 @@ def summarize(rows: Rows, solution: Solution, valid: Array, intercept: bool, tra
     rounding = _rounding(solution)
     spread = shadow(solution.spread, Spread.of(rows)) if traced else solution.spread
     noise = (rss <= rounding**2) * rounding * jnp.sqrt(((to_raw @ bread) * to_raw).sum(1))
-    facts = gaussian_facts(rows, rss, spread.tss(intercept), rank, intercept) | {
-        "noise": lax.stop_gradient(noise)
-    }
+    facts = gaussian_facts(rows, rss, spread.tss(intercept), rank, intercept) | {"noise": lax.stop_gradient(noise)}
     return Optimum(
         scorer=IndexScorer(loss, theta),
         theta=theta,
@@ -219,9 +205,7 @@ def _rounding(solution: Solution) -> Array:
     return 4 * epsilon() * (outcome + jnp.abs(solution.coef) @ jnp.sqrt(lengths + center**2 * lengths[0]))
 
 
-def gaussian_facts(
-    rows: Rows, rss: Array, tss: Array | None, rank: Array, intercept: bool
-) -> dict[str, Array]:
+def gaussian_facts(rows: Rows, rss: Array, tss: Array | None, rank: Array, intercept: bool) -> dict[str, Array]:
     """Return the statistics of a least-squares fit."""
     n, live = rows.counts.sum(), rows.counts > 0
     log_weights = (rows.counts * log(jnp.where(live, ratio(rows.weights, rows.counts), 1))).sum()

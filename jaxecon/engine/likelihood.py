@@ -18,7 +18,7 @@ from jaxecon.engine.source import Source, conclude
 from jaxecon.errors import InputError, Status
 from jaxecon.numerics.control import is_traced, kernel, tie
 from jaxecon.numerics.precision import real, tolerance
-from jaxecon.numerics.rows import Rows, map_rows, weigh
+from jaxecon.numerics.rows import Rows, map_rows
 from jaxecon.results.fit import Fit, Info
 from jaxecon.solvers.minimize import Options
 from jaxecon.solvers.newton import newton
@@ -38,9 +38,7 @@ def fit_likelihood(
 ) -> Fit:
     """Maximize the likelihood of `rows`, the packed sample. `scale` is passed to the model's `natural`."""
     names = model.names(tuple(coding.names for coding in sample.codings))
-    intercepts = tuple(
-        coding.intercept and X.ndim == 3 for coding, X in zip(sample.codings, rows.X, strict=True)
-    )
+    intercepts = tuple(coding.intercept and X.ndim == 3 for coding, X in zip(sample.codings, rows.X, strict=True))
     plan, vcov_name = request.resolve(sample)
     raw_start = None if start is None else model.raw(jnp.asarray(read_start(start, len(names))), scale)
     rows = rows._replace(weights=tie(rows.weights, (rows, raw_start)))
@@ -77,18 +75,14 @@ def _is_valid(model: Model, rows: Rows) -> Array:
 
 
 @kernel("intercepts", "traced")
-def summarize_search(
-    rows: Rows, found: Search, intercepts: tuple[bool, ...], scale: Any, traced: bool
-) -> Optimum:
+def summarize_search(rows: Rows, found: Search, intercepts: tuple[bool, ...], scale: Any, traced: bool) -> Optimum:
     loss, minimum = found.loss, found.minimum
     model, keep, to_raw = loss.model, loss.keep(rows), loss.to_raw(rows)
     theta, value, bread = attach_derivatives(
         loss.objective(rows), minimum.theta, minimum.value, minimum.hessian, keep, traced
     )
     raw, status = to_raw @ theta, minimum.status
-    unbounded = (
-        jnp.zeros_like(keep) if loss.basis is None else (loss.basis.null != 0).any(1) & found.independent
-    )
+    unbounded = jnp.zeros_like(keep) if loss.basis is None else (loss.basis.null != 0).any(1) & found.independent
     at_boundary = jnp.zeros_like(keep)
     if rows.limits is not None:
         limited = (rows.limits != 0).any((0, 2))
@@ -98,8 +92,7 @@ def summarize_search(
         status = jnp.where(limited.any() & (status != Status.BAD_INPUT), int(Status.SEPARATED), status)
         unbounded = unbounded & ~at_boundary & limited.any()
 
-    constant = model.constant(rows.y)
-    constant = 0 if constant is None else weigh(rows.weights, constant).sum()
+    constant = model.summed_constant(rows)
     slopes = _slope_mask(model, rows, intercepts, len(keep))
     facts = {
         "loglik": -value - constant,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxecon.numerics.rows import Rows
+from jaxecon.numerics.rows import Rows, weigh
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,9 +21,7 @@ class Model:
 
     title: ClassVar[str] = ""
     convex: ClassVar[bool] = True
-    null_is_start: ClassVar[bool] = (
-        True  # `start` maximizes the model without slopes, unless there is an offset
-    )
+    null_is_start: ClassVar[bool] = True  # `start` maximizes the model without slopes, unless there is an offset
     absorbs_intercept: ClassVar[bool] = False  # the intercept is reported as part of the ancillary parameters
     boundary_gap: ClassVar[int | None] = None  # a gap whose limit is a valid estimate and not separation
     link: ClassVar[str] = ""  # names the response as a function of one index, if its range is bounded
@@ -44,6 +42,10 @@ class Model:
     def constant(self, y: Any) -> Array | None:
         """Return the part of each row's loss that `loss` leaves out because no parameter affects it."""
         return None
+
+    def summed_constant(self, rows: Rows) -> Array | float:
+        constant = self.constant(rows.y)
+        return 0.0 if constant is None else weigh(rows.weights, constant).sum()
 
     def unit(self, rows: Rows) -> Array:
         """Return the scale of the summed loss's curvature, against which convergence is judged."""

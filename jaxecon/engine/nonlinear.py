@@ -64,9 +64,7 @@ def _objective(function: Staged, rows: Rows) -> Objective:
 
 
 @kernel("traced")
-def fit_curve(
-    function: Staged, rows: Rows, start: Array, options: Options, traced: bool
-) -> tuple[Rows, Optimum]:
+def fit_curve(function: Staged, rows: Rows, start: Array, options: Options, traced: bool) -> tuple[Rows, Optimum]:
     """Minimize the weighted squares of `y - function(theta, X)`. Inference is on the linearized rows returned."""
     rows = tie(rows, (function, rows, start))
     size, everything = len(start), jnp.ones(len(start), bool)
@@ -84,9 +82,7 @@ def fit_curve(
         found = levenberg_marquardt(factorize, start, options.tol, options.max_iter, valid)
         coef, factor = found.state
     else:
-        found = minimize(
-            _objective(held, fixed), start, everything, options, convex=False, guarded=False, active=valid
-        )
+        found = minimize(_objective(held, fixed), start, everything, options, convex=False, guarded=False, active=valid)
         coef, factor = found.theta, factorize(found.theta)
     basis = orthogonalize(factor[:size, :size], jnp.eye(size, dtype=start.dtype), everything)
     if traced:

@@ -80,9 +80,7 @@ def infer(plan: Any, rows: Rows, optimum: Optimum, n_dropped: Any, least_squares
     no_se = jnp.broadcast_to(from_residuals & (df_resid <= 0), optimum.coef.shape)
     no_se |= jnp.isnan(jnp.diagonal(vcov))
     if found.undefined is not None:
-        no_se |= ((to_coef @ found.undefined) * to_coef).sum(1) > tolerance(1e-8) * (
-            (to_coef @ bread) * to_coef
-        ).sum(1)
+        no_se |= ((to_coef @ found.undefined) * to_coef).sum(1) > tolerance(1e-8) * ((to_coef @ bread) * to_coef).sum(1)
 
     status = jnp.where(found.valid, optimum.status, int(Status.BAD_INPUT)).astype(jnp.int32)
     bad = status == Status.BAD_INPUT
@@ -90,14 +88,10 @@ def infer(plan: Any, rows: Rows, optimum: Optimum, n_dropped: Any, least_squares
     blank = absent | no_se
     facts = optimum.facts | found.facts
     if optimum.slopes is not None:
-        facts |= _overall(
-            plan, optimum, found, least_squares, df_resid, no_se.any() | optimum.unbounded.any()
-        )
+        facts |= _overall(plan, optimum, found, least_squares, df_resid, no_se.any() | optimum.unbounded.any())
 
     def unless_bad(value: Array) -> Array:
-        return (
-            jnp.where(bad, jnp.nan, value) if jnp.issubdtype(jnp.result_type(value), jnp.floating) else value
-        )
+        return jnp.where(bad, jnp.nan, value) if jnp.issubdtype(jnp.result_type(value), jnp.floating) else value
 
     fields = {
         "coef": jnp.where(absent, jnp.nan, optimum.coef),

@@ -32,9 +32,7 @@ class Problem:
     factors: Array
     l1_ratio: Array
     settings: Settings = dataclasses.field(metadata={"static": True})
-    free: tuple[int, ...] | None = dataclasses.field(
-        metadata={"static": True}
-    )  # the columns without penalty, if known
+    free: tuple[int, ...] | None = dataclasses.field(metadata={"static": True})  # the columns without penalty, if known
 
     def known_free(self) -> tuple[int, ...]:
         return (0,) * self.settings.intercept if self.free is None else self.free
@@ -49,13 +47,11 @@ class Problem:
             valid &= (self.factors == 0).sum() == len(self.known_free())
         return dataclasses.replace(self, data=self.data._replace(valid=valid))
 
-    def no_rows(self) -> np.ndarray:
+    def no_rows(self) -> Any:
         return np.full(1, len(self.data.y), np.int32)
 
     def differentiable(self, positions: Any, lams: Array, coefs: Array) -> Array:
-        return penalized.with_derivatives(
-            self.settings, self.data, positions, self.factors, self.l1_ratio, lams, coefs
-        )
+        return penalized.with_derivatives(self.settings, self.data, positions, self.factors, self.l1_ratio, lams, coefs)
 
 
 @kernel()
@@ -78,9 +74,7 @@ def _solve(positions: Any, problem: Problem, lams: Array) -> tuple[Array, Array]
 def automatic_grid(problem: Problem, count: int, smallest: Array, traced: bool) -> Array:
     """Return log-spaced lambdas, from the least at which every penalized coefficient is zero."""
     settings, data = problem.settings, problem.data
-    fold = penalized.training(
-        settings, data, None, problem.no_rows(), problem.factors, jnp.ones_like(problem.l1_ratio)
-    )
+    fold = penalized.training(settings, data, None, problem.no_rows(), problem.factors, jnp.ones_like(problem.l1_ratio))
     null = fold.start
     if problem.free is None or len(problem.free) > settings.intercept or not settings.gaussian:
         null = _fit_without_penalized(problem, fold, traced)
@@ -100,15 +94,11 @@ def _fit_without_penalized(problem: Problem, fold: Training, traced: bool) -> Ar
         return fold.start
     data = problem.data._replace(center=problem.data.center[own], scale=problem.data.scale[own])
     data = data._replace(design=problem.data.design[own] * (problem.factors[own] == 0)[:, None])
-    settings = dataclasses.replace(
-        problem.settings, mix="net", wide=problem.settings.wide and problem.free is None
-    )
+    settings = dataclasses.replace(problem.settings, mix="net", wide=problem.settings.wide and problem.free is None)
     small = Problem(data, None, problem.factors[own], jnp.ones_like(problem.l1_ratio), settings, ())
     lams = jnp.ones(1, fold.start.dtype) * tolerance(1e-6) * lax.stop_gradient(fold.size)
     coefs = penalized.solve(settings, lax.stop_gradient(data), _training(small, small.no_rows()), lams, ())[0]
-    return fold.start.at[own].set(
-        (small.differentiable(small.no_rows(), lams, coefs) if traced else coefs)[0]
-    )
+    return fold.start.at[own].set((small.differentiable(small.no_rows(), lams, coefs) if traced else coefs)[0])
 
 
 def row_errors(settings: Settings, data: Data, coefs: Array) -> Array:
@@ -186,12 +176,8 @@ def _leave_one_out(problem: Problem, lams: Array, coefs: Array) -> tuple[Array, 
 
 def _leverages(problem: Problem, lams: Array) -> Array:
     data = problem.data
-    fold = penalized.training(
-        problem.settings, data, None, problem.no_rows(), problem.factors, problem.l1_ratio
-    )
-    return lax.map(
-        lambda lam: _hat_diagonal(problem, fold.weights, lam * fold.penalty.l2, fold.penalty.usable), lams
-    )
+    fold = penalized.training(problem.settings, data, None, problem.no_rows(), problem.factors, problem.l1_ratio)
+    return lax.map(lambda lam: _hat_diagonal(problem, fold.weights, lam * fold.penalty.l2, fold.penalty.usable), lams)
 
 
 def _hat_diagonal(problem: Problem, curvatures: Array, ridge: Array, active: Array) -> Array:
@@ -201,9 +187,7 @@ def _hat_diagonal(problem: Problem, curvatures: Array, ridge: Array, active: Arr
         return ((metric @ design) * design).sum(0) * curvatures
     # In the rows' own space, a column without penalty is one with almost none.
     products = gram(design.T, active / jnp.maximum(ridge, tolerance(1e-9)))
-    return 1 - jnp.diagonal(
-        jnp.linalg.inv(products * curvatures + jnp.eye(len(products), dtype=products.dtype))
-    )
+    return 1 - jnp.diagonal(jnp.linalg.inv(products * curvatures + jnp.eye(len(products), dtype=products.dtype)))
 
 
 @kernel()

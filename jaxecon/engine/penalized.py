@@ -61,8 +61,8 @@ class Training(NamedTuple):
     penalty: Penalty
     start: Array
     size: Array  # of a gradient
-    gram: Array | None
-    moments: Array | None
+    gram: Any
+    moments: Any
 
 
 @kernel("settings", "length")
@@ -74,9 +74,7 @@ def prepare(settings: Settings, rows: Rows, length: int) -> tuple[Data, Any]:
     squares = sum_rows(lambda block: jnp.square(block.X[0] - center[:, None]) @ block.weights, frozen) / total
     varies = squares > tolerance(1e-28) * center**2
     scale = jnp.where(varies, jnp.sqrt(squares), 1)
-    design = concatenate_rows(
-        lambda block: (block.X[0] - center[:, None]) * (varies / scale)[:, None], rows, length
-    )
+    design = concatenate_rows(lambda block: (block.X[0] - center[:, None]) * (varies / scale)[:, None], rows, length)
 
     supported = map_rows(lambda block: settings.model.supports(block.y) | (block.weights == 0), rows).all()
     if settings.gaussian:
@@ -86,9 +84,7 @@ def prepare(settings: Settings, rows: Rows, length: int) -> tuple[Data, Any]:
         level = lax.stop_gradient(settings.model.start(rows)[0]).reshape(())
     y, weights = unblock(rows.y - level * settings.gaussian, length), unblock(rows.weights, length)
     offset = jnp.zeros_like(y) if rows.offset is None else unblock(rows.offset, length)
-    data = Data(
-        design, y, weights, offset, center, scale, level, is_valid(rows) & supported & jnp.isfinite(level)
-    )
+    data = Data(design, y, weights, offset, center, scale, level, is_valid(rows) & supported & jnp.isfinite(level))
     return data, _sums(lax.stop_gradient(data)) if settings.gaussian and not settings.wide else None
 
 
@@ -100,29 +96,21 @@ def held_out(data: Data, positions: Array) -> Data:
     """Return a fold's rows. A position past the end fills a fold that is short, and has no weight."""
     inside = jnp.minimum(positions, len(data.y) - 1)
     weights = data.weights[inside] * (positions < len(data.y))
-    return data._replace(
-        design=data.design[:, inside], y=data.y[inside], weights=weights, offset=data.offset[inside]
-    )
+    return data._replace(design=data.design[:, inside], y=data.y[inside], weights=weights, offset=data.offset[inside])
 
 
-def _penalty(
-    settings: Settings, data: Data, first: Array, second: Array, factors: Array, l1_ratio: Array
-) -> Penalty:
+def _penalty(settings: Settings, data: Data, first: Array, second: Array, factors: Array, l1_ratio: Array) -> Penalty:
     """Return the penalty, given the columns' first and second moments in the fold."""
     variance = second - first**2
     varies = variance > tolerance(1e-13) * second
     usable = varies | (jnp.arange(len(first)) == 0) if settings.intercept else second > 0
     unit = (
-        jnp.sqrt(jnp.where(varies, variance, jnp.where(usable, second, 1)))
-        if settings.standardize
-        else 1 / data.scale
+        jnp.sqrt(jnp.where(varies, variance, jnp.where(usable, second, 1))) if settings.standardize else 1 / data.scale
     )
     return Penalty(l1_ratio * factors * unit, (1 - l1_ratio) * factors * unit**2, unit, usable)
 
 
-def training(
-    settings: Settings, data: Data, sums: Any, positions: Array, factors: Array, l1_ratio: Array
-) -> Training:
+def training(settings: Settings, data: Data, sums: Any, positions: Array, factors: Array, l1_ratio: Array) -> Training:
     """Set up the problem without the rows at `positions`."""
     weights = data.weights.at[positions].set(0, mode="drop")
     total = weights.sum()
@@ -137,9 +125,7 @@ def training(
     else:
         first, second = data.design @ weights, jnp.square(data.design) @ weights
     # The subtraction leaves rounding in a column that is constant on the fold, which must not pass for variation.
-    penalty = _penalty(
-        settings, data, first, jnp.where(second > tolerance(1e-13), second, 0), factors, l1_ratio
-    )
+    penalty = _penalty(settings, data, first, jnp.where(second > tolerance(1e-13), second, 0), factors, l1_ratio)
     start = jnp.zeros_like(first).at[0].set(data.level * (settings.intercept and not settings.gaussian))
     return Training(weights, penalty, start, jnp.sqrt(jnp.square(data.y) @ weights), products, moments)
 
@@ -176,9 +162,7 @@ def _follow(
     return follow(smooth, fold.penalty, lams, tie(progress, (data, fold, lams)), capacity, active)
 
 
-def _iterated(
-    settings: Settings, data: Data, fold: Training, lams: Array, active: Array
-) -> tuple[Array, Array]:
+def _iterated(settings: Settings, data: Data, fold: Training, lams: Array, active: Array) -> tuple[Array, Array]:
     """Take the general route. On concrete wide data the working set starts small and grows."""
     size, n = data.design.shape
 
@@ -186,13 +170,9 @@ def _iterated(
         return size if not settings.wide or size < capacity + 2 * SWAPS else capacity
 
     usual = fitted(n + 4 * SWAPS if settings.mix == "lasso" else min(4 * n + 4 * SWAPS, MAX_WORKING_SET))
-    capacity = (
-        usual if is_traced(data, fold, lams) or not settings.wide else min(fitted(_FIRST_WORKING_SET), usual)
-    )
+    capacity = usual if is_traced(data, fold, lams) or not settings.wide else min(fitted(_FIRST_WORKING_SET), usual)
     progress = _follow(settings, data, fold, lams, None, capacity, active)
-    while (
-        not is_traced(progress) and int(progress.done) < len(lams) and capacity < min(size, MAX_WORKING_SET)
-    ):
+    while not is_traced(progress) and int(progress.done) < len(lams) and capacity < min(size, MAX_WORKING_SET):
         grown = fitted(min(int(2.2 * capacity), MAX_WORKING_SET))
         capacity = min(grown, usual) if capacity < usual else grown
         progress = _follow(settings, data, fold, lams, progress, capacity, active)
@@ -200,26 +180,20 @@ def _iterated(
 
 
 @kernel("settings")
-def _directly(
-    settings: Settings, fold: Training, lams: Array, valid: Array
-) -> tuple[tuple[Array, Array], Array]:
+def _directly(settings: Settings, fold: Training, lams: Array, valid: Array) -> tuple[tuple[Array, Array], Array]:
     """Solve a narrow Gaussian lasso or ridge for all lambdas at once, and say if that needs repair."""
     assert fold.gram is not None and fold.moments is not None
     penalty = fold.penalty
     if settings.mix == "lasso":
         coefs = lasso_path(fold.gram, fold.moments, penalty.l1, penalty.usable, lams)
     else:
-        coefs = Pencil.of(fold.gram, penalty.l2, penalty.usable).path(
-            fold.gram, fold.moments, penalty.l2, lams
-        )
+        coefs = Pencil.of(fold.gram, penalty.l2, penalty.usable).path(fold.gram, fold.moments, penalty.l2, lams)
     optimal = penalty.violation(lams[:, None], coefs, fold.moments - coefs @ fold.gram, fold.size) <= 1
     return (coefs, jnp.zeros(len(lams), jnp.int32)), valid & ~optimal.all()
 
 
 @kernel("settings", "free")
-def in_row_space(
-    settings: Settings, data: Data, fold: Training, free: tuple[int, ...]
-) -> tuple[Data, Training, Array]:
+def in_row_space(settings: Settings, data: Data, fold: Training, free: tuple[int, ...]) -> tuple[Data, Training, Array]:
     """Restate a wide ridge problem on its free columns and n others. Also return the map back from those n."""
     reach = jnp.where(fold.penalty.usable, ratio(1, fold.penalty.l2), 0)
     values, vectors = jnp.linalg.eigh(gram(data.design.T, reach))
@@ -247,16 +221,10 @@ def in_row_space(
 @kernel("free")
 def _from_row_space(coefs: Array, back: Array, data: Data, fold: Training, free: tuple[int, ...]) -> Array:
     reach = jnp.where(fold.penalty.usable, ratio(1, fold.penalty.l2), 0)
-    return (
-        (coefs[:, len(free) :] @ back @ data.design.T * reach)
-        .at[:, jnp.array(free, int)]
-        .set(coefs[:, : len(free)])
-    )
+    return (coefs[:, len(free) :] @ back @ data.design.T * reach).at[:, jnp.array(free, int)].set(coefs[:, : len(free)])
 
 
-def solve(
-    settings: Settings, data: Data, fold: Training, lams: Array, free: tuple[int, ...]
-) -> tuple[Array, Array]:
+def solve(settings: Settings, data: Data, fold: Training, lams: Array, free: tuple[int, ...]) -> tuple[Array, Array]:
     """Return the working coefficients and a status for each lambda, largest first. They have no derivatives."""
     if settings.wide and settings.mix == "ridge":
         narrow, reduced, back = in_row_space(settings, data, fold, free)
@@ -288,8 +256,7 @@ def with_derivatives(
         def condition(coef: Array) -> Array:
             coef = jnp.where(active, coef, 0)
             return active * (
-                lam * (penalty.l1 * jnp.sign(known) + penalty.l2 * coef)
-                - smooth.evaluate(data.design, coef)[1]
+                lam * (penalty.l1 * jnp.sign(known) + penalty.l2 * coef) - smooth.evaluate(data.design, coef)[1]
             )
 
         def conjugate_gradients(hessian_times: Any, vector: Array) -> Array:
@@ -309,6 +276,4 @@ def to_original(settings: Settings, data: Data, coefs: Array, status: Array) -> 
     if settings.intercept:
         coefs = coefs.at[..., 0].add(data.level * settings.gaussian - coefs @ data.center)
     status = jnp.where(data.valid, status, int(Status.BAD_INPUT))
-    return jnp.where(
-        ((status == Status.BAD_INPUT) | (status == Status.SEPARATED))[..., None], jnp.nan, coefs
-    ), status
+    return jnp.where(((status == Status.BAD_INPUT) | (status == Status.SEPARATED))[..., None], jnp.nan, coefs), status

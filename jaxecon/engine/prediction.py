@@ -1,7 +1,7 @@
 """Predictions of an index model, in the sample and on new data."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -70,9 +70,7 @@ def _predict_block(model: Model, kind: str, coef: Array, null: Array | None, blo
     if kind == "index" and block.limits is not None:
         indices = jnp.where(block.limits[: len(indices)] == 0, indices, jnp.inf * indices)
     values = response(model, kind, coef, indices, block.extra)
-    return (
-        values if block.limits is not None else jnp.where(unidentified(model, null, block.X), jnp.nan, values)
-    )
+    return values if block.limits is not None else jnp.where(unidentified(model, null, block.X), jnp.nan, values)
 
 
 @kernel("model", "kind")
@@ -99,7 +97,7 @@ class Predictor:
     arguments: tuple[tuple[str, Any], ...] = ()
 
     @classmethod
-    def of(cls, model: Model, sample: Sample, **constants: Any) -> "Predictor":
+    def of(cls, model: Model, sample: Sample, **constants: Any) -> Self:
         given = {name: sample.given[name].value for name in ("offset", *constants) if name in sample.given}
         named = {name: value if isinstance(value, str) else None for name, value in given.items()}
         return cls(model, sample.codings, tuple((constants | named).items()))
@@ -118,9 +116,7 @@ class Predictor:
 
     def rows_of(self, layout: Layout, designs: tuple[Any, ...], values: dict[str, Any]) -> Rows:
         """Pack what a prediction reads, given its designs and its per-row arguments."""
-        packed = {
-            name: layout.pack(namespace(v)[0].broadcast_to(v, (layout.n,))) for name, v in values.items()
-        }
+        packed = {name: layout.pack(namespace(v)[0].broadcast_to(v, (layout.n,))) for name, v in values.items()}
         ones = layout.pack(np.ones(layout.n))
         return Rows(designs, None, ones, ones, packed.pop("offset", None), extra=packed)
 
@@ -136,11 +132,7 @@ class Predictor:
 
     def new_rows(self, fit: Fit, new: Any, options: dict[str, Any]) -> tuple[Layout, Rows]:
         separate = len(self.codings) > 1 and self.codings[0] is not self.codings[1]
-        if (
-            separate
-            and isinstance(self.codings[0], MatrixCoding)
-            and not (isinstance(new, tuple) or is_table(new))
-        ):
+        if separate and isinstance(self.codings[0], MatrixCoding) and not (isinstance(new, tuple) or is_table(new)):
             raise InputError("The fit has two sets of regressors, so new must be the pair (X, zero).")
         inputs = new if isinstance(new, tuple) and len(self.codings) > 1 else (new,) * len(self.codings)
         designs = [coding.design(values) for coding, values in zip(self.codings, inputs, strict=True)]
@@ -149,9 +141,7 @@ class Predictor:
         values = {}
         for name, value in (dict(self.arguments) | self._known(options)).items():
             if value is None:
-                raise InputError(
-                    f"The fit's {name} was a vector, so predicting on new data needs {name}= too."
-                )
+                raise InputError(f"The fit's {name} was a vector, so predicting on new data needs {name}= too.")
             values[name] = value if _is_scalar(value) else PerRow(value, "bound").read(table, name)
         layout = Layout.choose(n, len(designs[0]), padded=not is_traced(designs, values))
         return layout, self.rows_of(layout, tuple(map(layout.pack, designs)), values)
@@ -169,9 +159,7 @@ class Predictor:
         @over_batch
         @derived
         def predict(fit: Fit) -> Any:
-            values = layout.unpack(
-                predict_rows(model, kind, usable_coef(fit), separating_directions(fit), rows)
-            )
+            values = layout.unpack(predict_rows(model, kind, usable_coef(fit), separating_directions(fit), rows))
             return values[0] if len(values) == 1 else values.T
 
         return predict(fit)
@@ -199,9 +187,7 @@ class Predictor:
             gradient = xp.where(xp.isfinite(values)[:, None], gradient, xp.nan)
             names = _row_names(labels or range(layout.n), model.outcomes(), len(values))
             jacobian = xp.moveaxis(gradient, -1, 0).reshape(-1, len(coef))
-            return estimates(
-                fit, values.T.ravel(), jacobian, names, "Predictions", estimable=True, tested=False
-            )
+            return estimates(fit, values.T.ravel(), jacobian, names, "Predictions", estimable=True, tested=False)
 
         @over_batch
         def predictions(fit: Fit) -> Estimates:
@@ -222,28 +208,20 @@ def _row_names(rows: Any, outcomes: tuple[str, ...], count: int) -> Any:
     if count == 1:
         return rows
     return tuple(
-        f"{row}: {outcome}"
-        for row in rows
-        for outcome in (outcomes if len(outcomes) == count else range(count))
+        f"{row}: {outcome}" for row in rows for outcome in (outcomes if len(outcomes) == count else range(count))
     )
 
 
-def with_new_outcome(
-    mean: Estimates, fit: Fit, interval: str, weights: Any, new: Any, in_sample: bool
-) -> Estimates:
+def with_new_outcome(mean: Estimates, fit: Fit, interval: str, weights: Any, new: Any, in_sample: bool) -> Estimates:
     """Widen predictions of the mean to cover a new outcome, if that `interval` is asked for."""
     if choose("interval", interval, ("confidence", "prediction")) == "confidence":
         if weights is not None:
             raise InputError("weights= applies only with interval='prediction'.")
         return mean
     if not fit.info.title.lower().endswith("least squares") or fit.info.title.startswith("Generalized"):
-        raise InputError(
-            f"A prediction interval is defined for ols and nls, not for this model ({fit.info.title})."
-        )
+        raise InputError(f"A prediction interval is defined for ols and nls, not for this model ({fit.info.title}).")
     _, sigma, precision = namespace(fit.sigma, _new_precision(fit, new, weights, len(mean.coef), in_sample))
-    return dataclasses.replace(
-        mean, extra_variance=sigma**2 / precision, title="Predictions of a new outcome"
-    )
+    return dataclasses.replace(mean, extra_variance=sigma**2 / precision, title="Predictions of a new outcome")
 
 
 def _new_precision(fit: Fit, new: Any, weights: Any, n: int, in_sample: bool) -> Any:

@@ -67,9 +67,7 @@ def prepare(rows: Rows, mean_fit: Solution, valid: Array, length: int) -> Proble
         design, y, weights, lengths, ~keep, jnp.eye(len(keep), dtype=y.dtype), jnp.zeros(len(keep), y.dtype)
     )
     meat = gram(design, ratio(weights**2, counts))
-    return Problem(
-        program, counts, loss.to_raw(rows) @ root, meat, mean_fit.theta @ mean_fit.hessian @ root, valid
-    )
+    return Problem(program, counts, loss.to_raw(rows) @ root, meat, mean_fit.theta @ mean_fit.hessian @ root, valid)
 
 
 def _solve(program: Program, tau: Array, start: Array, valid: Array) -> Solved:
@@ -77,9 +75,7 @@ def _solve(program: Program, tau: Array, start: Array, valid: Array) -> Solved:
     valid = valid & (fixed > 0) & (fixed < 1)
     vertex = simplex(program, fixed, starting_basis(program, fixed, start, valid), valid)
     certified = (vertex.violations.max() == 0) & jnp.isfinite(vertex.theta.sum())
-    status = jnp.where(
-        valid, jnp.where(certified, int(Status.OK), int(Status.MAX_ITER)), int(Status.BAD_INPUT)
-    )
+    status = jnp.where(valid, jnp.where(certified, int(Status.OK), int(Status.MAX_ITER)), int(Status.BAD_INPUT))
     return Solved(tau, vertex.basis, vertex.resid == 0, status, vertex.pivots)
 
 
@@ -153,23 +149,17 @@ def _difference_hessian(lower: Solved, upper: Solved, problem: Problem) -> Array
     low, high = (working_fit(solved, program)[0] for solved in (lower, upper))
     size = lax.stop_gradient(jnp.linalg.norm(low) + jnp.linalg.norm(high)) * program.lengths
     density = sparsity.difference_density((high - low) @ program.design, size, (upper.tau - lower.tau) / 2)
-    return jnp.where(
-        lower.status + upper.status == 0, gram(program.design, density * program.weights), jnp.nan
-    )
+    return jnp.where(lower.status + upper.status == 0, gram(program.design, density * program.weights), jnp.nan)
 
 
 @kernel("room")
 def _constant_hessian(solved: Solved, problem: Problem, room: int) -> Array:
     program = problem.program
     resid = ratio(program.weights, problem.counts) * working_fit(solved, program)[1]
-    ranks, values, used = sparsity.nearest_residuals(
-        resid, problem.counts, solved.tau, (~program.pinned).sum(), room
-    )
+    ranks, values, used = sparsity.nearest_residuals(resid, problem.counts, solved.tau, (~program.pinned).sum(), room)
     span = ranks[-1] - ranks[0]
     design, none = jnp.stack([jnp.ones_like(ranks), (ranks - ranks[0]) / span]), jnp.zeros(2, ranks.dtype)
-    line = Program(
-        design, values, 1.0 * used, jnp.linalg.norm(design, axis=0), none > 0, jnp.diag(none), none
-    )
+    line = Program(design, values, 1.0 * used, jnp.linalg.norm(design, axis=0), none > 0, jnp.diag(none), none)
     median = _solve(line, jnp.asarray(0.5, ranks.dtype), none, used.any())
     slope = working_fit(median, line)[0][1] / span
     return jnp.where((median.status == Status.OK) & (slope > 0), problem.meat / slope, jnp.nan)
@@ -187,9 +177,7 @@ def regular_inverse(matrix: Array, keep: Array) -> tuple[Array, Array]:
     regular = inflation(complete(matrix, keep), inverse(matrix, keep)) < 1 / tolerance(1e-12)
     diagonal = jnp.diagonal(matrix)
     regular &= jnp.where(keep, diagonal, jnp.inf).min() > tolerance(1e-14) * diagonal.max()
-    return regular * inverse(
-        jnp.where(regular, matrix, jnp.eye(len(keep), dtype=matrix.dtype)), keep
-    ), regular
+    return regular * inverse(jnp.where(regular, matrix, jnp.eye(len(keep), dtype=matrix.dtype)), keep), regular
 
 
 def score_rows(solved: Solved, problem: Problem) -> tuple[IndexScorer, Rows]:
@@ -214,9 +202,7 @@ class _QuantileCovariance:
 
     def estimate(self, fit: Sandwich) -> Covariance:
         found = (
-            Covariance(fit.around(self.meat), fit.df_resid)
-            if self.clustered is None
-            else self.clustered.estimate(fit)
+            Covariance(fit.around(self.meat), fit.df_resid) if self.clustered is None else self.clustered.estimate(fit)
         )
         return found._replace(matrix=jnp.where(self.regular, found.matrix, jnp.nan))
 

@@ -90,9 +90,7 @@ def rank_limits(solved: Solved, problem: Problem, critical: Array) -> Array:
         )
         inner, outer, _, _, certified = while_loop(unfinished, probe, first, program)
         share = (critical - inner.height) / (outer.height - inner.height)
-        distance = jnp.where(
-            jnp.isinf(outer.begins), jnp.inf, inner.begins + share * (outer.begins - inner.begins)
-        )
+        distance = jnp.where(jnp.isinf(outer.begins), jnp.inf, inner.begins + share * (outer.begins - inner.begins))
         return jnp.where(certified & ~program.pinned[j], (estimate + outward * distance) * norm, jnp.nan)
 
     size = len(variances)

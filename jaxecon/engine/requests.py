@@ -32,23 +32,15 @@ class Request:
     classes: tuple[type, ...] = (Cluster, HAC)
 
     def __post_init__(self) -> None:
-        if not (
-            isinstance(self.vcov, self.classes) or (isinstance(self.vcov, str) and self.vcov in self.words)
-        ):
+        if not (isinstance(self.vcov, self.classes) or (isinstance(self.vcov, str) and self.vcov in self.words)):
             choices = [*map(repr, self.words), *(f"je.{kind.__name__}(...)" for kind in self.classes)]
-            asked = (
-                f"je.{type(self.vcov).__name__}" if isinstance(self.vcov, (Cluster, HAC)) else repr(self.vcov)
-            )
+            asked = f"je.{type(self.vcov).__name__}" if isinstance(self.vcov, (Cluster, HAC)) else repr(self.vcov)
             raise InputError(f"vcov={asked} is not available for this model. Use one of {listing(choices)}.")
 
     def per_row(self) -> dict[str, PerRow]:
         """Return the vectors that it needs, which share the sample's mask of missing rows."""
         if isinstance(self.vcov, Cluster):
-            names = (
-                ["cluster"]
-                if len(self.vcov.ids) == 1
-                else [f"cluster {i + 1}" for i in range(len(self.vcov.ids))]
-            )
+            names = ["cluster"] if len(self.vcov.ids) == 1 else [f"cluster {i + 1}" for i in range(len(self.vcov.ids))]
             return {name: PerRow(ids, "label") for name, ids in zip(names, self.vcov.ids, strict=True)}
         if isinstance(self.vcov, HAC) and self.vcov.time is not None:
             return {"time": PerRow(self.vcov.time, "period")}
@@ -63,11 +55,7 @@ class Request:
             by = f" over {self.vcov.time}" if isinstance(self.vcov.time, str) else ""
             return _serial(self.vcov, vectors.get("time"), sample), f"HAC{by}, {self.vcov.kernel} kernel"
         names = [ids if isinstance(ids, str) else getattr(ids, "name", None) for ids in self.vcov.ids]
-        by = (
-            f" by {' and '.join(map(str, names))}"
-            if all(isinstance(name, str) and name for name in names)
-            else ""
-        )
+        by = f" by {' and '.join(map(str, names))}" if all(isinstance(name, str) and name for name in names) else ""
         return _clustered(self.vcov, vectors, sample), f"{self.vcov.kind}, clustered{by}"
 
 
@@ -131,19 +119,13 @@ def _serial(spec: HAC, time: Any, sample: Sample) -> Serial:
         raise InputError("HAC cannot use freq_weights: repeated rows would share one period.")
     order, periods, valid = time_order(time, sample)
     live = sample.live()
-    lags = (
-        _default_lags(np.int64(sample.n) if live is None else live.sum()) if spec.lags is None else spec.lags
-    )
+    lags = _default_lags(np.int64(sample.n) if live is None else live.sum()) if spec.lags is None else spec.lags
     reach = min(int(_default_lags(np.int64(sample.n))) if spec.lags is None else spec.lags, sample.n)
     by_fft = spec.kernel == "quadratic_spectral" or reach > MAX_BANDED_LAGS
     if by_fft:
         if time is not None and is_traced(periods):
-            raise InputError(
-                f"With this kernel, or over {MAX_BANDED_LAGS} lags, time and weights must be concrete."
-            )
+            raise InputError(f"With this kernel, or over {MAX_BANDED_LAGS} lags, time and weights must be concrete.")
         reach = bucket(sample.n if is_traced(periods) else int(periods.max()) + 1, 2)
         if reach > max(_MAX_PERIODS, 20 * sample.n):
-            raise InputError(
-                f"time spans {periods.max():,.0f} periods for {sample.n:,} rows. Count it in periods."
-            )
+            raise InputError(f"time spans {periods.max():,.0f} periods for {sample.n:,} rows. Count it in periods.")
     return Serial(order, periods, lags, valid, spec.kernel, reach, by_fft)

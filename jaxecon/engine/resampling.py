@@ -64,7 +64,7 @@ class IndexRefit:
     start: Array
     scale: Any
     spanned: Array  # the columns that the fit itself kept
-    base: Array | None
+    base: Any
     to_coef: Array | None
     intercepts: tuple[bool, ...] = static()
 
@@ -93,8 +93,7 @@ class IndexRefit:
         lost = (found.loss.basis.null != 0).any(1) & (found.independent != self.spanned).any()
         if self.to_coef is None:
             involved = (
-                jax.jacfwd(self.loss.model.natural)(found.loss.to_raw(rows) @ found.minimum.theta, self.scale)
-                != 0
+                jax.jacfwd(self.loss.model.natural)(found.loss.to_raw(rows) @ found.minimum.theta, self.scale) != 0
             )
             optimum = dataclasses.replace(optimum, unbounded=optimum.unbounded | (involved & lost).any(1))
         else:
@@ -128,12 +127,8 @@ class OwnRefit:
             optimum = minimize_rowwise(self.function, rows, self.start, _options(), self.likelihood, False)
             return _outcome(optimum, draw.for_scores(self.rows, plan), plan, False)
         rows = rows._replace(y=self.fitted + (rows.y if draw.resid is None else draw.resid))
-        linear, optimum = fit_curve(
-            self.function, rows, self.start, Options.checked("lm", None, 500, ("lm",)), False
-        )
-        return _outcome(
-            optimum, draw.for_scores(self.rows._replace(X=linear.X, y=linear.y), plan), plan, True
-        )
+        linear, optimum = fit_curve(self.function, rows, self.start, Options.checked("lm", None, 500, ("lm",)), False)
+        return _outcome(optimum, draw.for_scores(self.rows._replace(X=linear.X, y=linear.y), plan), plan, True)
 
 
 @pytree
@@ -164,9 +159,7 @@ class QuantileRefit:
             failed = (solved.status != Status.OK) | optimum.collinear
             return jnp.where(failed, jnp.nan, optimum.coef), jnp.sqrt(jnp.diagonal(fields["vcov"]))
 
-        return (
-            at((self.taus, self.starts)) if self.taus.ndim == 0 else jax.lax.map(at, (self.taus, self.starts))
-        )
+        return at((self.taus, self.starts)) if self.taus.ndim == 0 else jax.lax.map(at, (self.taus, self.starts))
 
 
 @kernel()
@@ -186,9 +179,7 @@ def _on_residuals(rows: Rows, optimum: Optimum) -> IndexRefit:
 def _from_estimate(rows: Rows, optimum: Optimum, scale: Any, intercepts: tuple[bool, ...]) -> IndexRefit:
     loss = optimum.scorer.loss
     spanned = (
-        optimum.keep
-        if loss.basis is None
-        else optimum.keep | (loss.basis.null != 0).any(0) & (rows.limits != 0).any()
+        optimum.keep if loss.basis is None else optimum.keep | (loss.basis.null != 0).any(0) & (rows.limits != 0).any()
     )
     start = loss.to_raw(rows) @ optimum.theta
     return IndexRefit(
@@ -227,7 +218,5 @@ def refitter(fit: Fit) -> Any:
         )
     if fit.info.family == "least squares":
         return _on_residuals(rows, optimum)
-    intercepts = tuple(
-        c.intercept and X.ndim == 3 for c, X in zip(source.sample.codings, rows.X, strict=True)
-    )
+    intercepts = tuple(c.intercept and X.ndim == 3 for c, X in zip(source.sample.codings, rows.X, strict=True))
     return _from_estimate(rows, optimum, source.problem, intercepts)

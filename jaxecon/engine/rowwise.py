@@ -43,9 +43,7 @@ class RowwiseScorer:
 
     def information(self, block: Rows) -> tuple[Array, Array]:
         hessians = jax.vmap(jax.hessian(self._row), (None, -1), -1)(self.theta, block.X) * block.weights
-        return jnp.broadcast_to(
-            jnp.eye(len(self.theta), dtype=hessians.dtype)[:, :, None], hessians.shape
-        ), hessians
+        return jnp.broadcast_to(jnp.eye(len(self.theta), dtype=hessians.dtype)[:, :, None], hessians.shape), hessians
 
 
 def rowwise_objective(loss: Staged, rows: Rows, likelihood: bool) -> Objective:
@@ -78,8 +76,7 @@ def rowwise_objective(loss: Staged, rows: Rows, likelihood: bool) -> Objective:
 def has_valid_weights(rows: Rows) -> Array:
     """Make, on traced weights, the checks that raise an error on concrete ones."""
     return (
-        jnp.all((rows.weights >= 0) & (rows.counts >= 0) & (rows.counts == jnp.round(rows.counts)))
-        & rows.weights.any()
+        jnp.all((rows.weights >= 0) & (rows.counts >= 0) & (rows.counts == jnp.round(rows.counts))) & rows.weights.any()
     )
 
 
@@ -92,9 +89,7 @@ def minimize_rowwise(
     keep, identity = jnp.ones(len(start), bool), jnp.eye(len(start), dtype=start.dtype)
     objective = rowwise_objective(*lax.stop_gradient((loss, rows)), likelihood)
     start = tie(lax.stop_gradient(start), rows)
-    found = minimize(
-        objective, start, keep, options, convex=False, guarded=False, active=has_valid_weights(rows)
-    )
+    found = minimize(objective, start, keep, options, convex=False, guarded=False, active=has_valid_weights(rows))
     theta, value, bread = attach_derivatives(
         rowwise_objective(loss, rows, likelihood), found.theta, found.value, found.hessian, keep, traced
     )

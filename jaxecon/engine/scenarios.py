@@ -27,9 +27,7 @@ class Scenarios:
         self.fit, self.source = fit, fit.source("Setting variables to other values")
         self.sample = self.source.sample
         if not any(coding.variables for coding in self.sample.codings):
-            raise InputError(
-                f"This model ({fit.info.title}) has no named variables. Use je.delta on its coefficients."
-            )
+            raise InputError(f"This model ({fit.info.title}) has no named variables. Use je.delta on its coefficients.")
         self.codings, self.options = self.sample.codings, dict(options or {})
         self.from_arrays = isinstance(self.codings[0], MatrixCoding)
         self.variables = tuple(dict.fromkeys(name for coding in self.codings for name in coding.variables))
@@ -57,11 +55,7 @@ class Scenarios:
         values = self.values(name)
         if is_traced(values):
             return None
-        if (
-            not self.from_arrays
-            and (found := [c.factor_levels(name, values) for c in self.codings])
-            and any(found)
-        ):
+        if not self.from_arrays and (found := [c.factor_levels(name, values) for c in self.codings]) and any(found):
             return next(filter(None, found))
         values = self.sample.observed(values)
         return (
@@ -98,7 +92,7 @@ class Scenarios:
         if self.from_arrays:
             return self.changes({name: 1.0})
         if all(coding.is_plain(name) for coding in self.codings):
-            return [{j: 1.0 for j in change} for change in self.changes({name: 1.0})]
+            return [dict.fromkeys(change, 1.0) for change in self.changes({name: 1.0})]
         observed = self.sample.variables[name]
         values = self._filled(name, setting[name]) if name in setting else observed
         spread = observed.std() or 1.0
@@ -121,10 +115,7 @@ class Scenarios:
         ]
         return [
             {
-                j: sum(
-                    w * (point[d][j] - points[0][d][j])
-                    for w, point in zip(stencil[1:], points[1:], strict=True)
-                )
+                j: sum(w * (point[d][j] - points[0][d][j]) for w, point in zip(stencil[1:], points[1:], strict=True))
                 for j in change
             }
             for d, change in enumerate(points[0])
@@ -152,15 +143,9 @@ class Scenarios:
         means = self.means(weights)
         if self.from_arrays:
             xp, full = namespace(
-                [
-                    [{**means, **s, "Intercept": 1.0}[name] for s in settings]
-                    for c in self.codings
-                    for name in c.names
-                ]
+                [[{**means, **s, "Intercept": 1.0}[name] for s in settings] for c in self.codings for name in c.names]
             )
-            return tuple(
-                xp.split(xp.asarray(full, float), np.cumsum([len(c.names) for c in self.codings])[:-1])
-            )
+            return tuple(xp.split(xp.asarray(full, float), np.cumsum([len(c.names) for c in self.codings])[:-1]))
         free = [name for name in self.variables if name not in means and name not in settings[0]]
         patterns, which = self._patterns(free)
         xp, weights = namespace(self.weights if weights is None else weights)
@@ -169,18 +154,14 @@ class Scenarios:
         for name in set(self.variables) - set(free):
             values = [{**means, **setting}[name] for setting in settings]
             if is_traced(values):
-                raise InputError(
-                    "A formula needs concrete values of its variables. Fit on arrays to trace them."
-                )
+                raise InputError("A formula needs concrete values of its variables. Fit on arrays to trace them.")
             labelled = columns.is_labels(self.sample.variables[name])
             variables[name] = columns.normalize(
                 np.repeat(np.array(values, object if labelled else None), len(patterns)), name
             )
         count = len(patterns) * len(settings)
         designs = (c.evaluate({v: variables[v] for v in c.variables}, count) for c in self.codings)
-        return tuple(
-            design.reshape(len(design), len(settings), -1) @ shares / shares.sum() for design in designs
-        )
+        return tuple(design.reshape(len(design), len(settings), -1) @ shares / shares.sum() for design in designs)
 
     def _patterns(self, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """Return a row for each distinct combination of the variables, and each row's combination."""

@@ -1,7 +1,7 @@
 """Maximize a likelihood: quickly where the data allow it, and with care where they do not."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ class Search(NamedTuple):
     moved: Array  # the round got far enough for its fit to point at separated rows
     rounds: Array
     independent: Array  # the columns that are not collinear in the whole sample
-    limits: Array | None = None
+    limits: Any = None
 
 
 def default_start(model: Model, rows: Rows, intercepts: tuple[bool, ...]) -> Array:
@@ -51,7 +51,7 @@ def search(
     intercepts: tuple[bool, ...],
     start: Array | None,
     options: Options,
-    valid: Array,
+    valid: Any,
     loss: IndexLoss | None = None,
     allowed: Array | None = None,
 ) -> Search:
@@ -65,9 +65,7 @@ def search(
 
     def careful(found: Search) -> Search:
         operands = (found.loss, found.minimum.theta, rows._replace(limits=found.limits), found.moved)
-        new_limits = rarely(
-            found.moved, lambda held: find_limits(*held), operands, jnp.zeros_like(found.limits)
-        )
+        new_limits = rarely(found.moved, lambda held: find_limits(*held), operands, jnp.zeros_like(found.limits))
         return _careful_round(rows, intercepts, start, options, found, new_limits)
 
     return loop(lambda found: found.unsettled, careful, _in_careful_form(found, rows), rows)
@@ -98,9 +96,7 @@ def _quick_round(
     theta = loss.from_raw(default_start(model, rows, intercepts) if start is None else tie(start, rows), rows)
     if start is None and rows.weights.size > 64 * _THINNING * max(len(theta), 32):
         theta = _subsample_start(loss, theta, rows, valid)
-    minimum = minimize(
-        loss.objective(rows), theta, free, options, convex=model.convex, guarded=True, active=valid
-    )
+    minimum = minimize(loss.objective(rows), theta, free, options, convex=model.convex, guarded=True, active=valid)
     unsettled, moved = _judge(loss, minimum, rows)
     return Search(loss, minimum, unsettled, moved & valid, jnp.int32(0), free)
 
@@ -152,9 +148,7 @@ def _careful_round(
     restart = ~last.moved | new_limits.any()
 
     curvature = map_rows(lambda block: gap_derivatives(last.loss, last.minimum.theta, block)[3], rows)
-    emphasis = jnp.where(
-        restart, 1, jnp.maximum(jnp.nan_to_num(jnp.abs(curvature), posinf=0), tolerance(1e-32))
-    )
+    emphasis = jnp.where(restart, 1, jnp.maximum(jnp.nan_to_num(jnp.abs(curvature), posinf=0), tolerance(1e-32)))
     weighted = rows._replace(extra=rows.weights[:, None] * (rows.limits == 0) * emphasis)
     loss = IndexLoss.orthonormal_on(model, weighted, jnp.where(restart, last.independent, old.keep), restart)
     assert loss.basis is not None
@@ -181,6 +175,4 @@ def _careful_round(
     status = jnp.where(unsettled & (minimum.status == Status.OK), int(Status.STALLED), minimum.status)
     minimum = minimum._replace(status=status, n_iter=minimum.n_iter + spent)
     independent = select(rows.limits.any(), last.independent, basis.keep)
-    return Search(
-        loss, minimum, unsettled & ~exhausted, moved & ~exhausted, last.rounds + 1, independent, rows.limits
-    )
+    return Search(loss, minimum, unsettled & ~exhausted, moved & ~exhausted, last.rounds + 1, independent, rows.limits)

@@ -16,10 +16,10 @@ _NEARLY_CERTAIN = 1e-3
 def gap_derivatives(loss: IndexLoss, theta: Array, block: Rows) -> tuple[Array, Array, Array, Array]:
     """Return the gaps, the pull on those still free, and the loss's slope and curvature in each."""
     gaps = loss.gaps(loss.view(block).at(theta), block)
-    slopes = row_slopes(lambda gaps: loss.model.loss(gaps, block.y), gaps)[0]
+    slopes = row_slopes(loss.of_gaps(block), gaps)[0]
     curvatures = loss.model.curvature_bound(slopes)
     if curvatures is None:
-        curvatures = jnp.diagonal(row_derivatives(lambda gaps: loss.model.loss(gaps, block.y), gaps)[2]).T
+        curvatures = jnp.diagonal(row_derivatives(loss.of_gaps(block), gaps)[2]).T
     free = block.weights > 0 if block.limits is None else (block.weights > 0) & (block.limits == 0)
     return gaps, loss.model.pull(gaps, block.y) * free, slopes, curvatures
 
@@ -63,9 +63,7 @@ def find_limits(loss: IndexLoss, theta: Array, rows: Rows, active: Array) -> Arr
 
     rows = rows._replace(extra=signs)
     identity = jnp.eye(size, dtype=theta.dtype)
-    whitening = orthogonalize(
-        triangular_factor(departures, size, rows), identity, jnp.ones(size, bool)
-    ).rotation
+    whitening = orthogonalize(triangular_factor(departures, size, rows), identity, jnp.ones(size, bool)).rotation
 
     def unit_vectors(block: Rows) -> Array:
         vectors = whitening.T @ departures(block)

@@ -50,9 +50,7 @@ class Source:
         fitted = self.predict(fit, "response")
         y = self.rows.y if self.response is None else self.response
         if isinstance(y, tuple):
-            raise InputError(
-                f"resid is not defined for this model ({fit.info.title}): the outcome is not a point."
-            )
+            raise InputError(f"resid is not defined for this model ({fit.info.title}): the outcome is not a point.")
         xp, y, fitted = namespace(self.sample.layout.unpack(y), fitted)
         if fit.info.predictor.outcomes():
             y = y[:, None] == xp.arange(fitted.shape[-1])
@@ -70,7 +68,7 @@ def conclude(info: Info, source: Source, plan: Any, known: tuple[str, ...] = ())
 
 def _notes(info: Info, source: Source, inferred: Inferred) -> list[str]:
     def named(mask: Any) -> str:
-        flags = np.asarray(mask).reshape(-1, len(info.names)).any(0)
+        flags: Any = np.asarray(mask).reshape(-1, len(info.names)).any(0)
         return listing(name for name, flagged in zip(info.names, flags, strict=True) if flagged)
 
     fields, notes = inferred.fields, []
@@ -80,9 +78,7 @@ def _notes(info: Info, source: Source, inferred: Inferred) -> list[str]:
     if terms := named(source.optimum.collinear):
         notes.append(f"Dropped as collinear with earlier columns: {terms}.")
     if Status.SEPARATED in statuses and source.rows.limits is None:
-        notes.append(
-            "The objective only levels off as the parameters grow, as under separation: no estimate exists."
-        )
+        notes.append("The objective only levels off as the parameters grow, as under separation: no estimate exists.")
     elif Status.SEPARATED in statuses:
         count = int((np.asarray(source.rows.limits) != 0).any(1).sum())
         notes.append(

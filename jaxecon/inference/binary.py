@@ -93,17 +93,13 @@ def risk_groups(fit: Fit, groups: int, wanted: str) -> tuple[Any, ...]:
     """Return an array module, each row's group, `ceil(groups * rank / n)` less one, and the table of the groups."""
     xp, p, y, weights = _predictions(fit, wanted)
     if fit.info.family != "likelihood":
-        raise InputError(
-            f"{wanted} needs fitted probabilities, which the linear probability model does not give."
-        )
+        raise InputError(f"{wanted} needs fitted probabilities, which the linear probability model does not give.")
     if "weights" in fit.info.weighting.split():
         raise InputError(f"{wanted} has no chi-square distribution under sampling weights.")
     if whole_number("groups", groups, 3) > MAX_GROUPS:
         raise InputError(f"groups must be at most {MAX_GROUPS}.")
     order, (before, through) = _ranked(xp, p, weights)
-    sorted_group = xp.clip(
-        xp.ceil(groups * (before + 1 + through) / (2 * weights.sum()) - 1e-9) - 1, 0, groups - 1
-    )
+    sorted_group = xp.clip(xp.ceil(groups * (before + 1 + through) / (2 * weights.sum()) - 1e-9) - 1, 0, groups - 1)
     group = sorted_group[xp.argsort(order)].astype(int)
 
     def total(values: Any) -> Any:
@@ -130,9 +126,7 @@ def hosmer_lemeshow(fit: Fit, groups: int = 10) -> Test:
     variance = expected * expected_zeros / xp.where(size > 0, size, 1)
     df = (size > 0).sum() - 2
     if xp is np and df < 1:
-        raise InputError(
-            "hosmer_lemeshow needs at least three groups, and the fit has too few distinct probabilities."
-        )
+        raise InputError("hosmer_lemeshow needs at least three groups, and the fit has too few distinct probabilities.")
     stat = ((ones - expected) ** 2 / xp.where(variance == 0, 1, variance)).sum()
     return Test(xp.where(df > 0, stat, xp.nan), df, "Hosmer-Lemeshow test", columns=table, headings=_HEADINGS)
 
@@ -146,13 +140,9 @@ def andrews(fit: Fit, groups: int = 10) -> Test:
     _, group, table = risk_groups(fit, groups, "andrews")
     source = fit._source
     pack = source.sample.layout.pack
-    auxiliary = _andrews_regression(
-        source.optimum.scorer, source.rows, pack(fit.resid), pack(group, np.int32), groups
-    )
-    xp, facts, size = namespace(least_squares(auxiliary, False).facts, table[1])
-    return Test(
-        facts["tss"] - facts["rss"], (size > 0).sum(), "Andrews test", columns=table, headings=_HEADINGS
-    )
+    auxiliary = _andrews_regression(source.optimum.scorer, source.rows, pack(fit.resid), pack(group, np.int32), groups)
+    _, facts, size = namespace(least_squares(auxiliary, False).facts, table[1])
+    return Test(facts["tss"] - facts["rss"], (size > 0).sum(), "Andrews test", columns=table, headings=_HEADINGS)
 
 
 @kernel("groups")

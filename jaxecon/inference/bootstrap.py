@@ -72,11 +72,7 @@ class _Resampler:
 
     def _by_row(self, values: Array) -> Array:
         shape = self.refit.rows.weights.shape
-        return (
-            values[self.plan.groupings[0].codes]
-            if isinstance(self.plan, Clustered)
-            else values.reshape(shape)
-        )
+        return values[self.plan.groupings[0].codes] if isinstance(self.plan, Clustered) else values.reshape(shape)
 
     def _picks(self, key: Array, count: int) -> Array:
         """Return `count` units, drawn with replacement, two from each random word."""
@@ -112,9 +108,7 @@ class _Resampler:
             times = jax.random.multinomial(key, sizes.sum(), sizes / sizes.sum(), dtype=sizes.dtype)
         else:
             count = len(sizes if self.tickets is None else self.tickets)
-            times = (
-                jnp.zeros_like(sizes).at[self._picks(key, count)].add(1.0 * (jnp.arange(count) < sizes.sum()))
-            )
+            times = jnp.zeros_like(sizes).at[self._picks(key, count)].add(1.0 * (jnp.arange(count) < sizes.sum()))
         return Draw(self._by_row(ratio(times, sizes)))
 
 
@@ -153,9 +147,7 @@ class _Details:
         return _own_errors(self.resampler), self.run(1)
 
 
-def bootstrap(
-    fit: Fit, reps: int = 999, kind: str = "pairs", cluster: Any = None, seed: Any = 0
-) -> Bootstrap:
+def bootstrap(fit: Fit, reps: int = 999, kind: str = "pairs", cluster: Any = None, seed: Any = 0) -> Bootstrap:
     """Refit on resampled data. The result's `confint` takes `method="percentile"`, `"basic"` or `"studentized"`.
 
     `kind` is `"pairs"`, `"cluster"`, `"bayesian"`, or in least squares `"residual"` or `"wild"`. Whole clusters are
@@ -173,9 +165,7 @@ def bootstrap(
     details = _Details(lax.stop_gradient(resampler) if is_traced(resampler) else resampler, reps)
 
     xp, samples, coef, status = namespace(details.run(0), fit.coef, fit.status)
-    samples = xp.where(
-        xp.isnan(coef)[..., None, :] | (status != int(Status.OK))[..., None, None], xp.nan, samples
-    )
+    samples = xp.where(xp.isnan(coef)[..., None, :] | (status != int(Status.OK))[..., None, None], xp.nan, samples)
     if kind == "residual":  # residuals are smaller than errors
         _, nobs, df_resid = namespace(fit.nobs, fit.df_resid)
         samples = coef + (samples - coef) * xp.sqrt(nobs / df_resid)
@@ -216,9 +206,7 @@ def _check(fit: Fit, kind: str, clustered: bool) -> None:
     if kind in ("residual", "wild") and fit.info.family != "least squares":
         raise InputError(f"kind={kind!r} applies to least squares, not to this model ({fit.info.title}).")
     if kind == "residual" and clustered:
-        raise InputError(
-            "kind='residual' treats errors as independent. With clusters use 'wild' or 'cluster'."
-        )
+        raise InputError("kind='residual' treats errors as independent. With clusters use 'wild' or 'cluster'.")
     if kind in ("residual", "wild") and not clustered and "freq_weights" in fit.info.weighting:
         raise InputError(
             f"kind={kind!r} needs a residual for each observation. Repeat the rows instead of using freq_weights."
@@ -241,7 +229,7 @@ def _resampler(fit: Fit, kind: str, plan: Any, key: Array) -> _Resampler:
         refit = dataclasses.replace(refit, rows=rows)
     frequent = plan is None and "freq_weights" in source.sample.vectors
     sizes = _unit_sizes(rows, plan)
-    tickets = None
+    tickets: Any = None
     if not is_traced(sizes) and sizes.sum() <= 20 * len(sizes):
         tickets = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes.astype(int))
         tickets = np.pad(tickets, (0, bucket(len(tickets), 4) - len(tickets)))
@@ -260,9 +248,5 @@ def _unit_sizes(rows: Rows, plan: Clustered | None) -> Any:
     if plan is None:
         return counts.ravel()
     codes, size = plan.groupings[0].codes.ravel(), plan.groupings[0].size
-    totals = (
-        np.bincount(codes, counts.ravel(), size)
-        if xp is np
-        else jnp.bincount(codes, counts.ravel(), length=size)
-    )
+    totals = np.bincount(codes, counts.ravel(), size) if xp is np else jnp.bincount(codes, counts.ravel(), length=size)
     return (totals > 0).astype(counts.dtype)

@@ -17,7 +17,7 @@ from jaxecon.errors import InputError, Status, listing
 from jaxecon.numerics.control import is_traced, kernel, namespace
 from jaxecon.numerics.linalg import inverse, mahalanobis
 from jaxecon.numerics.precision import real, tolerance
-from jaxecon.numerics.rows import Rows, sum_rows, weigh
+from jaxecon.numerics.rows import Rows, sum_rows
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit
 from jaxecon.results.test import Test
@@ -80,9 +80,7 @@ def wald(fit: Fit, restrictions: Any) -> Test:
 
 
 @kernel()
-def _wald_statistic(
-    excess: Array, jacobian: Array, loading: Array, inner: Array, noise: Array | None
-) -> Array:
+def _wald_statistic(excess: Array, jacobian: Array, loading: Array, inner: Array, noise: Array | None) -> Array:
     # Orthonormal restrictions test the same thing, without the squared condition number of R V R'.
     scale = jnp.sqrt(jnp.maximum(jnp.diagonal(inner), jnp.finfo(inner.dtype).tiny))
     if len(loading) > len(inner):
@@ -101,9 +99,7 @@ def _explain_undefined(fit: Fit, jacobian: np.ndarray) -> None:
     lacking = (jacobian != 0).any(0) & np.isnan(np.asarray(fit.se))
     if lacking.any():
         terms = listing(name for name, flag in zip(fit.names, lacking, strict=True) if flag)
-        raise InputError(
-            f"The restrictions involve {terms}, for which the fit has no estimate or no standard error."
-        )
+        raise InputError(f"The restrictions involve {terms}, for which the fit has no estimate or no standard error.")
     if not np.any(fit.facts.get("noise", 0)):
         raise InputError(
             "The restrictions are rank-deficient under this covariance: some are redundant or fixed by constraints, "
@@ -132,9 +128,7 @@ def _nested(restricted: Fit, full: Fit, test: str) -> tuple[Any, Any]:
         )
     if xp is np and np.any(df <= 0):
         raise InputError(f"{test} takes the restricted fit first, and it must have fewer free parameters.")
-    ended = [
-        (status == int(Status.OK)) | (status == int(Status.SEPARATED)) for status in (first[2], second[2])
-    ]
+    ended = [(status == int(Status.OK)) | (status == int(Status.SEPARATED)) for status in (first[2], second[2])]
     if xp is np and np.ndim(df) == 0 and not all(ended):
         raise InputError(f"{test} needs two fits that converged.")
     return df, same & (df > 0) & ended[0] & ended[1]
@@ -144,21 +138,15 @@ def _same_rows(first: Any, second: Any) -> Any:
     samples = first.sample, second.sample
     if samples[0].n != samples[1].n:
         return False
-    if all(s.kept is not None for s in samples) and len(samples[0].kept) == len(samples[1].kept):
-        if not np.array_equal(samples[0].kept, samples[1].kept):
-            return False
+    masks = [sample.kept for sample in samples if sample.kept is not None]
+    if len(masks) == 2 and len(masks[0]) == len(masks[1]) and not np.array_equal(*masks):
+        return False
 
     def identity(source: Any) -> list[Any]:
-        vectors = [
-            source.sample.vectors.get(name, np.ones(source.sample.n)) for name in ("weights", "freq_weights")
-        ]
+        vectors = [source.sample.vectors.get(name, np.ones(source.sample.n)) for name in ("weights", "freq_weights")]
         return [*vectors, getattr(source.sample.y, "codes", source.sample.y)]
 
-    pairs = [
-        (a, b)
-        for a, b in zip(identity(first), identity(second), strict=True)
-        if a is not None and b is not None
-    ]
+    pairs = [(a, b) for a, b in zip(identity(first), identity(second), strict=True) if a is not None and b is not None]
     xp, pairs = namespace(pairs)
     return xp.all(xp.stack([xp.all(a == b) for a, b in pairs]))
 
@@ -186,9 +174,7 @@ def lr_test(restricted: Fit, full: Fit) -> Test:
     nested = high - low >= -tolerance(1e-9) * (1 + xp.abs(low))
     if xp is np and np.ndim(nested) == 0 and not nested:
         raise InputError("The restricted fit has the higher likelihood, so the models are not nested.")
-    return Test(
-        xp.where(comparable & nested, xp.maximum(2 * (high - low), 0), xp.nan), df, "Likelihood-ratio test"
-    )
+    return Test(xp.where(comparable & nested, xp.maximum(2 * (high - low), 0), xp.nan), df, "Likelihood-ratio test")
 
 
 def score_test(restricted: Fit, full: Fit) -> Test:
@@ -226,9 +212,7 @@ def score_test(restricted: Fit, full: Fit) -> Test:
 
 def _by_name(restricted: Fit, full: Fit) -> Any:
     if stray := set(restricted.names) - set(full.names):
-        raise InputError(
-            f"The full model has no coefficient {listing(sorted(stray))}, so the models are not nested."
-        )
+        raise InputError(f"The full model has no coefficient {listing(sorted(stray))}, so the models are not nested.")
     placing = np.array([[name == other for other in restricted.names] for name in full.names], real())
     return placing @ restricted.coef
 
@@ -246,23 +230,18 @@ def _reproduce(small: IndexScorer, small_rows: Rows, large: IndexScorer, rows: R
         wanted = small.loss.gaps(small.loss.view(block.extra).at(small.theta), block.extra)
         shortfall = (wanted - large.loss.gaps(view.at(large.theta), block)) * block.weights
         design = large.loss.gap_design(block) if large.loss.basis is None else view.dense()
-        return jnp.einsum("cpn,cqn->pq", design * block.weights, design), jnp.einsum(
-            "cpn,cn->p", design, shortfall
-        )
+        return jnp.einsum("cpn,cqn->pq", design * block.weights, design), jnp.einsum("cpn,cn->p", design, shortfall)
 
     moments, target = sum_rows(term, rows._replace(extra=small_rows))
     return large.theta + inverse(moments, keep) @ target
 
 
 @kernel("least_squares")
-def _score_statistic(
-    scorer: Any, rows: Rows, keep: Array, point: Array, least_squares: bool
-) -> tuple[Array, Array]:
+def _score_statistic(scorer: Any, rows: Rows, keep: Array, point: Array, least_squares: bool) -> tuple[Array, Array]:
     """Return the statistic, and the full model's objective at the point."""
     rowwise = isinstance(scorer, RowwiseScorer)
     objective = rowwise_objective(scorer.loss, rows, True) if rowwise else scorer.loss.objective(rows)
     value, gradient, hessian, _ = objective.newton(point)
-    if not rowwise and (constant := scorer.loss.model.constant(rows.y)) is not None:
-        value += weigh(rows.weights, constant).sum()
+    value += 0 if rowwise else scorer.loss.model.summed_constant(rows)
     stat = mahalanobis(gradient, hessian, keep)
     return (stat * rows.counts.sum() / (2 * value), 2 * value) if least_squares else (stat, value)

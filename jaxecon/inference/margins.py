@@ -41,9 +41,7 @@ class Columns(NamedTuple):
     values: Any
 
     def into(self, design: Array) -> Array:
-        return design.at[self.positions].set(
-            jnp.broadcast_to(self.values, (len(self.positions), design.shape[-1]))
-        )
+        return design.at[self.positions].set(jnp.broadcast_to(self.values, (len(self.positions), design.shape[-1])))
 
 
 class Effect(NamedTuple):
@@ -97,9 +95,7 @@ def margins(
     labels, groups = _groups(scenarios, by)
     job = _Job(fit, scenarios, model, predict, kind, groups, len(labels))
 
-    effects = [
-        (name, *pair) for name in names for pair in _contrasts(scenarios, name, kind, variables is None)
-    ]
+    effects = [(name, *pair) for name in names for pair in _contrasts(scenarios, name, kind, variables is None)]
     if not effects:
         raise InputError("The model has no continuous variable, and a factor has no elasticity.")
     run = job.at_means if at_mean else job.averaged
@@ -116,9 +112,7 @@ def margins(
         for outcome in (outcomes if len(outcomes) == values.shape[-1] else map(str, range(values.shape[-1])))
     )
     if xp is np and int(fit.status) == Status.OK and kind.startswith("ey") and np.isnan(values).any():
-        raise InputError(
-            f"kind={kind!r} is undefined here: it takes the log of predictions that are not all positive."
-        )
+        raise InputError(f"kind={kind!r} is undefined here: it takes the log of predictions that are not all positive.")
 
     discrete = [label for _, label, levels in effects if levels is not None]
     notes = (f"Discrete change from the base level: {listing(discrete)}.",) if discrete else ()
@@ -130,13 +124,7 @@ def margins(
 
 
 def _chosen(scenarios: Scenarios, variables: Any) -> Sequence[str]:
-    names = (
-        scenarios.variables
-        if variables is None
-        else [variables]
-        if isinstance(variables, str)
-        else list(variables)
-    )
+    names = scenarios.variables if variables is None else [variables] if isinstance(variables, str) else list(variables)
     if not names:
         raise InputError("There are no variables to take effects of.")
     return [scenarios.require(name, "variables") for name in names]
@@ -149,9 +137,7 @@ def _contrasts(scenarios: Scenarios, name: str, kind: str, by_default: bool) -> 
         yield name, None
     elif not kind.endswith("ex"):
         plain = levels == [0, 1] and not columns.is_labels(scenarios.values(name))
-        yield from (
-            (name if plain else f"{name}[T.{show(level)}]", (level, levels[0])) for level in levels[1:]
-        )
+        yield from ((name if plain else f"{name}[T.{show(level)}]", (level, levels[0])) for level in levels[1:])
     elif not by_default:
         raise InputError(f"kind={kind!r} is undefined for {name}, which is discrete. Use 'dydx' or 'eydx'.")
 
@@ -169,9 +155,7 @@ def _groups(scenarios: Scenarios, by: Any) -> tuple[list[str], Any]:
 
     present = pd.Categorical(sample.observed(values)).remove_unused_categories().categories
     if len(present) > MAX_GROUPS:
-        raise InputError(
-            f"by has {len(present):,} groups, over the limit of {MAX_GROUPS:,}. See .individual."
-        )
+        raise InputError(f"by has {len(present):,} groups, over the limit of {MAX_GROUPS:,}. See .individual.")
     prefix = by if isinstance(by, str) else getattr(by, "name", None) or "group"
     return [describe({prefix: level}) for level in present], np.maximum(present.get_indexer(values), 0)
 
@@ -205,9 +189,7 @@ class _Job:
                 scale = None if scale is None else _packed(layout, [{0: scale}])[0].values
                 yield rows, imposed, Effect(_packed(layout, scenarios.slopes(setting, name)), None, scale)
             else:
-                ends = (
-                    _packed(layout, scenarios.changes({**setting, name: level}, name)) for level in levels
-                )
+                ends = (_packed(layout, scenarios.changes({**setting, name: level}, name)) for level in levels)
                 yield rows, imposed, Effect(*ends, None)  # type: ignore[call-arg]
 
     def averaged(self, effects: Any, setting: dict[str, Any]) -> tuple[Any, Any]:
@@ -218,10 +200,7 @@ class _Job:
 
     def individual(self, effects: Any, settings: list[dict[str, Any]]) -> Any:
         unpack = self.scenarios.sample.layout.unpack
-        found = [
-            [unpack(self._run(_each_row, *inputs)) for inputs in self._in_sample(effects, s)]
-            for s in settings
-        ]
+        found = [[unpack(self._run(_each_row, *inputs)) for inputs in self._in_sample(effects, s)] for s in settings]
         xp, found = namespace(found)
         return xp.swapaxes(xp.asarray(found), 0, 1).reshape(-1, self.scenarios.sample.n).T
 
@@ -235,8 +214,7 @@ class _Job:
             found.append([self._run(_average, rows, None, self._at_means(e, weights), 1) for e in effects])
         xp, found = namespace(found)
         return tuple(
-            xp.stack([xp.concatenate([own[e][part] for own in found]) for e in range(len(effects))])
-            for part in (0, 1)
+            xp.stack([xp.concatenate([own[e][part] for own in found]) for e in range(len(effects))]) for part in (0, 1)
         )
 
     def _at_means(self, effect: Any, weights: Any) -> Effect:
@@ -266,19 +244,13 @@ def _packed(layout: Layout, changes: list[Change]) -> tuple[Columns, ...]:
         if any(value.ndim for value in values):
             packed = layout.pack(xp.stack([xp.broadcast_to(value, (layout.n,)) for value in values]))
         else:
-            packed = xp.broadcast_to(
-                xp.asarray(values, float).reshape(1, -1, 1), (layout.blocks, len(values), 1)
-            )
-        return Columns(
-            np.broadcast_to(np.array(list(change), np.int32), (layout.blocks, len(change))), packed
-        )
+            packed = xp.broadcast_to(xp.asarray(values, float).reshape(1, -1, 1), (layout.blocks, len(values), 1))
+        return Columns(np.broadcast_to(np.array(list(change), np.int32), (layout.blocks, len(change))), packed)
 
     return tuple(map(pack, changes))
 
 
-def _row_effects(
-    model: Model, predict: str, logged: bool, coef: Array, null: Array | None, block: Rows
-) -> Array:
+def _row_effects(model: Model, predict: str, logged: bool, coef: Array, null: Array | None, block: Rows) -> Array:
     """Return `(outcomes, rows)` effects. The block's `counts` slot carries what is imposed and the effect."""
     imposed, effect = block.counts
 
@@ -323,10 +295,7 @@ def _row_effects(
 def _coefficient_positions(model: Model, designs: tuple[Array, ...], new: tuple[Columns, ...]) -> list[Array]:
     parts = Indices(designs, model.widths()[: len(designs)]).parts()
     return [
-        (
-            jnp.arange(part.coefficients.start, part.coefficients.stop, len(part.design))[:, None]
-            + own.positions
-        ).ravel()
+        (jnp.arange(part.coefficients.start, part.coefficients.stop, len(part.design))[:, None] + own.positions).ravel()
         for part, own in zip(parts, new, strict=True)
     ]
 
@@ -356,11 +325,7 @@ def _average(
     """Return the `(groups, outcomes)` weighted means and their Jacobian in the coefficients."""
 
     def term(block: Rows) -> tuple[Array, Array, Array]:
-        weights = (
-            block.weights[None]
-            if block.y is None
-            else block.weights * (block.y == jnp.arange(count)[:, None])
-        )
+        weights = block.weights[None] if block.y is None else block.weights * (block.y == jnp.arange(count)[:, None])
 
         def totals(coef: Array) -> tuple[Array, Array]:
             values = _row_effects(model, predict, logged, coef, null, block)

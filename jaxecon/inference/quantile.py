@@ -27,9 +27,7 @@ def _joint(fit: Fit, wanted: str, density: str | None) -> tuple[Any, Any]:
         raise InputError(f"{wanted} needs a quantile fit of several taus.")
     source = fit.source(wanted)
     if np.size(fit.coef) > MAX_JOINT:
-        raise InputError(
-            f"{wanted} takes at most {MAX_JOINT:,} coefficients over all taus, not {np.size(fit.coef):,}."
-        )
+        raise InputError(f"{wanted} takes at most {MAX_JOINT:,} coefficients over all taus, not {np.size(fit.coef):,}.")
     clustered = isinstance(source.request.vcov, Cluster)
     hessians = source.hessians("kernel" if clustered else density or source.request.vcov)
     plan = source.request.resolve(source.sample)[0] if clustered else None
@@ -109,9 +107,7 @@ def equal_slopes(fit: Fit) -> Test:
 
 
 @kernel("intercept")
-def _equal_slopes(
-    theta: Array, joint: Array, keep: Array, status: Array, intercept: bool
-) -> tuple[Array, Array]:
+def _equal_slopes(theta: Array, joint: Array, keep: Array, status: Array, intercept: bool) -> tuple[Array, Array]:
     # The working coordinates are triangular, so equal slopes in them are equal slopes in the coefficients.
     tested = jnp.tile(keep & (jnp.arange(len(keep)) >= intercept), len(theta) - 1)
     covariance = jnp.diff(jnp.diff(joint, axis=0), axis=2).reshape(len(tested), -1)

@@ -65,9 +65,7 @@ def _variance_regression(rows: Rows, regressors: Array, products: bool) -> Rows:
 
 def _variance_test(auxiliary: Rows, name: str, studentize: bool = True) -> Test:
     found = least_squares(auxiliary, True)
-    xp, facts, rank, status, counts, y = namespace(
-        found.facts, found.rank, found.status, auxiliary.counts, auxiliary.y
-    )
+    xp, facts, rank, status, counts, y = namespace(found.facts, found.rank, found.status, auxiliary.counts, auxiliary.y)
     if xp is np and rank == 1:
         raise InputError(f"The {name} needs a regressor besides the intercept.")
     n, explained = counts.sum(), facts["tss"] - facts["rss"]
@@ -101,12 +99,8 @@ def white(fit: Fit) -> Test:
     source, rows = _regression(fit, "white")
     design = rows.X[0][:, int(source.has_intercept()) :]
     size = (design.shape[1] + 1) * (design.shape[1] + 2) // 2
-    if size > MAX_AUXILIARY_COLUMNS or (
-        size >= source.sample.n and "freq_weights" not in source.sample.vectors
-    ):
-        raise InputError(
-            f"White's test needs {size:,} columns here, which is too many. Use je.breusch_pagan."
-        )
+    if size > MAX_AUXILIARY_COLUMNS or (size >= source.sample.n and "freq_weights" not in source.sample.vectors):
+        raise InputError(f"White's test needs {size:,} columns here, which is too many. Use je.breusch_pagan.")
     return _variance_test(_variance_regression(rows, design, True), "White test")
 
 
@@ -146,9 +140,7 @@ def breusch_godfrey(fit: Fit, lags: int = 1, *, time: Any = None) -> Test:
     if lags > MAX_AUXILIARY_COLUMNS or lags + rows.X[0].shape[1] >= fit._source.sample.n:
         raise InputError(f"lags={lags} is too many for {fit._source.sample.n} rows.")
     found = least_squares(_with_lagged_residuals(rows, periods, lags), False)
-    xp, facts, rank, own_rank, n, valid = namespace(
-        found.facts, found.rank, fit._source.optimum.rank, fit.nobs, valid
-    )
+    xp, facts, rank, own_rank, n, valid = namespace(found.facts, found.rank, fit._source.optimum.rank, fit.nobs, valid)
     return Test(
         xp.where(valid, n * (1 - facts["rss"] / facts["tss"]), xp.nan),
         rank - own_rank,
@@ -173,9 +165,7 @@ def durbin_watson(fit: Fit, *, time: Any = None, alternative: str = "greater") -
 
 
 @kernel()
-def _durbin_watson(
-    rows: Rows, periods: Array, keep: Array, valid: Array
-) -> tuple[Array, tuple[Array, Array]]:
+def _durbin_watson(rows: Rows, periods: Array, keep: Array, valid: Array) -> tuple[Array, tuple[Array, Array]]:
     """With `D` the differences of adjacent periods and `A = D'D`, the moments need only traces of `MA` and `(MA)²`."""
     design, residual = rows.X[0][0], rows.y[0]
     linked = 1.0 * ((jnp.diff(periods) == 1) & (rows.counts[0, 1:] > 0))
@@ -218,9 +208,7 @@ def reset(fit: Fit, power: int = 3) -> Test:
     inferred = infer(source.request.resolve(source.sample)[0], auxiliary, found, 0, True)
     stat, count = _added_columns(found, inferred.working_covariance, power - 1)
     if not is_traced(count) and int(count) == 0:
-        raise InputError(
-            "reset is undefined here: the regressors already span the powers of the fitted values."
-        )
+        raise InputError("reset is undefined here: the regressors already span the powers of the fitted values.")
     return Test(stat, (count, inferred.fields["df"][-1]), "RESET test")
 
 
@@ -230,9 +218,7 @@ def _with_powers(rows: Rows, y: Array, power: int, intercept: bool) -> Rows:
     # With an intercept, powers about any point span the same space, and those about the mean are far from collinear.
     fitted = fitted - mean(rows, fitted) if intercept else fitted
     fitted = jnp.where(rows.weights > 0, fitted, 0) / jnp.sqrt(mean(rows, fitted**2))
-    return rows._replace(
-        X=(jnp.concatenate([rows.X[0], *(fitted[:, None] ** p for p in range(2, power + 1))], 1),)
-    )
+    return rows._replace(X=(jnp.concatenate([rows.X[0], *(fitted[:, None] ** p for p in range(2, power + 1))], 1),))
 
 
 @kernel("added")

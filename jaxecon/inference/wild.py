@@ -56,9 +56,7 @@ def wild_test(
             "wild_test needs a residual for each observation. Repeat the rows instead of using freq_weights."
         )
     grouping = None if plan is None else plan.groupings[0]
-    stat, pvalue = _wild(
-        source.rows, source.optimum, grouping, R[0], r[0], read_key(seed), read_reps(reps), weights
-    )
+    stat, pvalue = _wild(source.rows, source.optimum, grouping, R[0], r[0], read_key(seed), read_reps(reps), weights)
     if not is_traced(stat) and np.isnan(stat):
         raise InputError(
             "wild_test is undefined here: the restriction is on a dropped or fixed coefficient, or the fit is perfect."
@@ -78,16 +76,11 @@ def _wild(
         design = optimum.scorer.loss.view(block).designs[0]
         resid = block.less_offset().y - restricted @ design
         return (
-            jnp.concatenate([design * resid, design * (direction @ design), jnp.ones_like(design[:1])])
-            * block.weights
+            jnp.concatenate([design * resid, design * (direction @ design), jnp.ones_like(design[:1])]) * block.weights
         )
 
     size = len(direction)
-    sums = (
-        unblock(map_rows(by_row, rows)).T
-        if grouping is None
-        else grouping.totals(by_row, (2 * size + 1,), rows)
-    )
+    sums = unblock(map_rows(by_row, rows)).T if grouping is None else grouping.totals(by_row, (2 * size + 1,), rows)
     scores, reach, present = sums[:, :size], sums[:, size:-1] @ optimum.bread, sums[:, -1] > 0
     own = scores @ direction
 
@@ -113,10 +106,7 @@ def _wild(
             lambda: _random_digits(jax.random.fold_in(key, number), len(own), chunk, len(values)),
         )
         multipliers = 1 - 2 * digits.astype(own.dtype) if len(values) == 2 else values[digits]
-        return (
-            so_far
-            + ((jnp.abs(statistics(multipliers)) >= jnp.abs(observed) * (1 - 1e-9)) & (draws < total)).sum()
-        )
+        return so_far + ((jnp.abs(statistics(multipliers)) >= jnp.abs(observed) * (1 - 1e-9)) & (draws < total)).sum()
 
     exceeding = lax.fori_loop(0, -(-total // chunk), exceedances, 0 * count)
     n, df_resid = rows.counts.sum(), rows.counts.sum() - optimum.rank
@@ -131,12 +121,8 @@ def _wild(
 
 
 def _random_digits(key: Array, rows: int, columns: int, base: int) -> Array:
-    """Return uniform digits. A random word holds 32 binary ones, or four in base six to within one part in a million."""
+    """Return uniform digits: 32 binary ones from a random word, or four in base six, to one part in a million."""
     each = 32 if base == 2 else 4
     words = jax.random.bits(key, (rows, 1, columns // each), jnp.uint32)
     places = jnp.arange(each, dtype=jnp.uint32)[:, None]
-    return (
-        (words >> places & 1 if base == 2 else words // base**places % base)
-        .astype(jnp.int32)
-        .reshape(rows, columns)
-    )
+    return (words >> places & 1 if base == 2 else words // base**places % base).astype(jnp.int32).reshape(rows, columns)

@@ -33,19 +33,11 @@ def zero_inflated(
     counted = negbin(index, y, alpha, normalized)
     # Two equal forms of a zero's loss; each is used on the side where it does not cancel.
     side = jnp.where((y == 0) & (zero_index + counted / 2 > 0), -1, 1)
-    return (
-        softplus(side * zero_index)
-        - (y == 0) * softplus(side * (zero_index + counted))
-        + (side > 0) * counted
-    )
+    return softplus(side * zero_index) - (y == 0) * softplus(side * (zero_index + counted)) + (side > 0) * counted
 
 
-def hurdle(
-    index: Array, zero_index: Array, y: Array, alpha: Array | None = None, normalized: bool = True
-) -> Array:
+def hurdle(index: Array, zero_index: Array, y: Array, alpha: Array | None = None, normalized: bool = True) -> Array:
     """Return the loss of a logit for `y > 0` and, beyond it, a count truncated at zero."""
     index = jnp.where(y > 0, index, 0)
     log_rate = index if alpha is None else index + log1p(-log1p_shortfall(alpha * jnp.exp(index)))
-    return logit(zero_index, y > 0) + (y > 0) * (
-        negbin(index, y, alpha, normalized) + log_gumbel_cdf(log_rate)
-    )
+    return logit(zero_index, y > 0) + (y > 0) * (negbin(index, y, alpha, normalized) + log_gumbel_cdf(log_rate))

@@ -23,7 +23,7 @@ def logistic_interval(lower: Array, upper: Array) -> Array:
 
 
 def normal_interval(lower: Array, upper: Array) -> Array:
-    """Return `-log P(lower < e <= upper)` for a standard normal `e`: the loss of ordered probit and interval regression."""
+    """Return `-log P(lower < e <= upper)` for a standard normal `e`, as in ordered probit and interval regression."""
     lower, upper = _finite(lower, upper)
     mirrored = lower + upper > 0  # the lower tail is the one with small numbers
     whole, part = (

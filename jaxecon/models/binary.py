@@ -42,9 +42,7 @@ class Binary(Model):
 
     def expected_curvature(self, gaps: Array, y: Array) -> Array:
         # p'² / (p (1 - p)) is minus the product of the two outcomes' slopes, which are accurate in the tails.
-        slopes = [
-            jax.grad(lambda u, y=y: self.row_loss(u, y).sum())(jnp.clip(gaps, -700, 700)) for y in (0.0, 1.0)
-        ]
+        slopes = [jax.grad(lambda u, y=y: self.row_loss(u, y).sum())(jnp.clip(gaps, -700, 700)) for y in (0.0, 1.0)]
         return -(slopes[0] * slopes[1])[None]
 
 

@@ -1,7 +1,7 @@
 """Models of a normal outcome that is censored, truncated or bracketed."""
 
 import dataclasses
-from typing import Any, NamedTuple, Unpack
+from typing import Any, ClassVar, NamedTuple, Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -36,7 +36,7 @@ class Latent(Model):
     """
 
     null_is_start = False
-    kinds: Any = ("response", "index", "latent")
+    kinds: ClassVar[tuple[str, ...]] = ("response", "index", "latent")
 
     def widths(self) -> tuple[int, ...]:
         return (1, 1)
@@ -70,9 +70,7 @@ class Latent(Model):
         )
         outside = losses.normal_interval(low, high)
         hazards = [
-            jnp.where(
-                jnp.isinf(z), 0, jnp.exp(outside - jnp.where(jnp.isinf(z), 1e3, z) ** 2 / 2 - LOG_ROOT_2PI)
-            )
+            jnp.where(jnp.isinf(z), 0, jnp.exp(outside - jnp.where(jnp.isinf(z), 1e3, z) ** 2 / 2 - LOG_ROOT_2PI))
             for z in (low, high)
         ]
         within = index + sigma * (hazards[0] - hazards[1])
@@ -106,14 +104,8 @@ class Truncated(Latent):
     convex = False
 
     def loss(self, gaps: Array, y: Any) -> Array:
-        low, high = (
-            jnp.where(jnp.isinf(d), d, gaps[0] + gaps[1] * jnp.where(jnp.isinf(d), 0, d)) for d in y[2:]
-        )
-        inside = (
-            log_normal_cdf(-low if self.side < 0 else high)
-            if self.side
-            else -losses.normal_interval(low, high)
-        )
+        low, high = (jnp.where(jnp.isinf(d), d, gaps[0] + gaps[1] * jnp.where(jnp.isinf(d), 0, d)) for d in y[2:])
+        inside = log_normal_cdf(-low if self.side < 0 else high) if self.side else -losses.normal_interval(low, high)
         return losses.normal(gaps[0], 1 / gaps[1]) + y[1] + inside
 
 
@@ -146,9 +138,7 @@ class Interval(Latent):
 
 def _standardizer(sample: Sample, typical: Any) -> tuple[Scale, Any, Any]:
     """Return the scale, a function that applies it, and each row's log spread, NaN where `typical` is."""
-    xp, typical, offset, weights = namespace(
-        typical, sample.vectors.get("offset", 0.0), sample.total_weights()
-    )
+    xp, typical, offset, weights = namespace(typical, sample.vectors.get("offset", 0.0), sample.total_weights())
     level = (typical - offset) @ weights / weights.sum() * sample.codings[0].intercept
     spread = xp.sqrt(xp.square(typical - offset - level) @ weights / weights.sum())
     if xp is np and spread <= 1e-14 * abs(level):
@@ -177,14 +167,10 @@ def _fit(model: Latent, setup: Setup, y: tuple[Any, ...], scale: Scale, response
     )
 
 
-def _read_limited(
-    X: Any, y: Any, left: Any, right: Any, options: Any
-) -> tuple[Setup, dict[str, Any], tuple[Any, ...]]:
+def _read_limited(X: Any, y: Any, left: Any, right: Any, options: Any) -> tuple[Setup, dict[str, Any], tuple[Any, ...]]:
     """Return the setup, the constant limits, and an array module with the outcome and both limits."""
     given = {"left": -np.inf if left is None else left, "right": np.inf if right is None else right}
-    constants = {
-        name: value for name, value in given.items() if not isinstance(value, str) and np.ndim(value) == 0
-    }
+    constants = {name: value for name, value in given.items() if not isinstance(value, str) and np.ndim(value) == 0}
     setup = set_up(
         X,
         y,
@@ -198,9 +184,7 @@ def _read_limited(
             PerRow(given[name]),
         )
     constants = {name: float(value) for name, value in constants.items()}
-    xp, y, left, right = namespace(
-        outcomes.continuous(sample), *((sample.vectors | constants)[name] for name in given)
-    )
+    xp, y, left, right = namespace(outcomes.continuous(sample), *((sample.vectors | constants)[name] for name in given))
     if xp is np and not sample.observed((left < right) | np.zeros(sample.n, bool)).all():
         raise InputError("left must be below right in every row.")
     # A limit such as 0.1 is met by an outcome that was stored in float32.
@@ -216,9 +200,7 @@ def _read_limited(
     )
 
 
-def tobit(
-    X: Any, y: Any = None, *, left: Any = 0, right: Any = None, **options: Unpack[LikelihoodOptions]
-) -> Fit:
+def tobit(X: Any, y: Any = None, *, left: Any = 0, right: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
     """Fit a normal regression whose outcome is recorded as `left` or `right` when it passes them. `sigma` comes last.
 
     A limit is a number, None, or a value for each row. `predict` gives the censored mean, and also has the kinds
@@ -249,11 +231,7 @@ def truncated(
     setup, limits, (_, y, low, high) = _read_limited(X, y, left, right, options)
     scale, standardized, log_spread = _standardizer(setup.sample, y)
     side = (
-        -1
-        if right is None and limits["left"] is not None
-        else 1
-        if left is None and limits["right"] is not None
-        else 0
+        -1 if right is None and limits["left"] is not None else 1 if left is None and limits["right"] is not None else 0
     )
     side *= bool(np.isfinite([limits["left"] or 0, limits["right"] or 0]).any())
     return _fit(

@@ -34,9 +34,7 @@ class LikelihoodOptions(LinearOptions, total=False):
 def check_options(options: Any, known: Any) -> None:
     """Refuse an option that the estimator does not have."""
     if unknown := [name for name in options if name not in known.__annotations__]:
-        raise InputError(
-            f"This estimator has no option {listing(unknown)}. It takes {listing(known.__annotations__)}."
-        )
+        raise InputError(f"This estimator has no option {listing(unknown)}. It takes {listing(known.__annotations__)}.")
 
 
 def read(X: Any, y: Any, options: Any, per_row: dict[str, PerRow], **reading: Any) -> Sample:
@@ -55,9 +53,7 @@ class Setup(NamedTuple):
 
     def fit(self, model: Model, y: Any, **extras: Any) -> Fit:
         """Fit the model to its coding of the outcome."""
-        return fit_likelihood(
-            model, self.sample, self.sample.rows(y), self.request, self.solver, self.start, **extras
-        )
+        return fit_likelihood(model, self.sample, self.sample.rows(y), self.request, self.solver, self.start, **extras)
 
 
 def set_up(

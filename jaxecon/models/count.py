@@ -35,7 +35,7 @@ class Count(Model):
     def convex(self) -> bool:  # type: ignore[override]
         return not self.dispersed
 
-    null_is_start = convex  # type: ignore[assignment]
+    null_is_start = convex
 
     @property
     def boundary_gap(self) -> int | None:  # type: ignore[override]
@@ -109,17 +109,13 @@ class NegativeBinomial(Count):
 class TwoPart(Count):
     """A count and a logit for its zeros, each with its own design."""
 
-    convex = null_is_start = False  # type: ignore[assignment]
+    convex = null_is_start = False
 
     def widths(self) -> tuple[int, ...]:
         return (1, *super().widths())
 
     def names(self, columns: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
-        parts = (
-            f"{part}: {name}"
-            for part, names in zip(("count", "zero"), columns, strict=True)
-            for name in names
-        )
+        parts = (f"{part}: {name}" for part, names in zip(("count", "zero"), columns, strict=True) for name in names)
         return (*parts, *self.ancillary_names())
 
     def _start(self, rows: Rows, share: Array) -> tuple[Array, ...]:
@@ -142,13 +138,8 @@ class ZeroInflated(TwoPart):
         return self._start(rows, 0.7 * mean(rows, 1.0 * (rows.y == 0)))
 
     def pull(self, gaps: Array, y: Array) -> Array:
-        zero_loss = losses.negbin(gaps[0], 0.0, jnp.exp(gaps[-1]) if self.dispersed else None, False)
-        return (
-            super()
-            .pull(gaps, y)
-            .at[1]
-            .set(jnp.where((y > 0) | (gaps[1] + zero_loss < np.log(_NEGLIGIBLE)), -1, 1))
-        )
+        zero_loss = losses.negbin(gaps[0], jnp.zeros_like(y), jnp.exp(gaps[-1]) if self.dispersed else None, False)
+        return super().pull(gaps, y).at[1].set(jnp.where((y > 0) | (gaps[1] + zero_loss < np.log(_NEGLIGIBLE)), -1, 1))
 
 
 class Hurdle(TwoPart):
@@ -165,9 +156,7 @@ class Hurdle(TwoPart):
     def mean(self, indices: Array, alpha: Array | None) -> Array:
         # The truncated mean is mean / P(y > 0), which is P(1 | y > 0) / (P(1) / mean).
         one = jnp.ones_like(indices[0])
-        return jnp.exp(
-            losses.negbin(indices[0], one, alpha) + indices[0] - self.row_loss(indices, one, alpha, True)
-        )
+        return jnp.exp(losses.negbin(indices[0], one, alpha) + indices[0] - self.row_loss(indices, one, alpha, True))
 
     def start(self, rows: Rows) -> tuple[Array, ...]:
         return self._start(rows, mean(rows, 1.0 * (rows.y > 0)))
@@ -193,9 +182,7 @@ class CountPredictor(Predictor):
 
 def _fit(model: Count, setup: Setup, y: Any) -> Fit:
     largest = None if is_traced(y) else max(int(setup.sample.observed(y).max()), 1)
-    return setup.fit(
-        model, y, predictor=dataclasses.replace(CountPredictor.of(model, setup.sample), largest=largest)
-    )
+    return setup.fit(model, y, predictor=dataclasses.replace(CountPredictor.of(model, setup.sample), largest=largest))
 
 
 def poisson(X: Any, y: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:

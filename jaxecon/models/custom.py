@@ -83,9 +83,7 @@ def nls(f: Callable[..., Any], start: Any, X: Any, y: Any, **options: Unpack[Cus
         raise InputError(f"y must be a vector, but has shape {np.shape(outcome)}.")
     layout, name = Layout(sample.n, 1, sample.n), getattr(y, "name", None)
     function, packed = _stage_curve(f, structure, regressors, layout, (theta, outcome, sample.vectors))
-    sample = dataclasses.replace(
-        sample, layout=layout, designs=packed, outcome=name if isinstance(name, str) else "y"
-    )
+    sample = dataclasses.replace(sample, layout=layout, designs=packed, outcome=name if isinstance(name, str) else "y")
     rows = sample.rows(outcome.reshape(-1))
     linear, optimum = fit_curve(function, rows, theta, solver, is_traced(function, rows, theta))
     _refuse_bad_start(optimum, "f", lambda: curve(function, theta, packed))
@@ -104,9 +102,7 @@ def nls(f: Callable[..., Any], start: Any, X: Any, y: Any, **options: Unpack[Cus
     return conclude(info, Source(sample, linear, optimum, request, response=rows.y, problem=function), plan)
 
 
-def _settings(
-    options: Any, words: tuple[str, ...], default: str, methods: tuple[str, ...]
-) -> tuple[Request, Options]:
+def _settings(options: Any, words: tuple[str, ...], default: str, methods: tuple[str, ...]) -> tuple[Request, Options]:
     check_options(options, CustomOptions)
     request = Request(default if options.get("vcov") is None else options["vcov"], words)
     return request, Options.checked(
@@ -114,9 +110,7 @@ def _settings(
     )
 
 
-def _read(
-    data: Any, names: Any, options: Any, request: Request, theta: Any
-) -> tuple[Sample, tuple[Any, ...]]:
+def _read(data: Any, names: Any, options: Any, request: Request, theta: Any) -> tuple[Sample, tuple[Any, ...]]:
     weights = {name: PerRow(options.get(name)) for name in ("weights", "freq_weights")}
     sample, arrays = read_records(data, names, weights | request.per_row(), theta)
     if len(theta) > sample.n and "freq_weights" not in sample.vectors:
@@ -166,18 +160,14 @@ def _fit_rowwise(
     function: Callable[..., Any], start: Any, data: tuple[Any, ...], options: Any, likelihood: bool
 ) -> Fit:
     default = "HC0" if not likelihood else "classical" if options.get("weights") is None else "HC1"
-    request, solver = _settings(
-        options, LIKELIHOOD if likelihood else ROBUST, default, ("newton", "bhhh", "bfgs")
-    )
+    request, solver = _settings(options, LIKELIHOOD if likelihood else ROBUST, default, ("newton", "bhhh", "bfgs"))
     theta, structure = flatten(start)
     sample, arrays = _read(data, [f"data[{i}]" for i in range(len(data))], options, request, theta)
 
     def loss(theta: Array, row: tuple[Any, ...]) -> Array:
         value = jnp.asarray(function(structure.unflatten(theta), *row), real())
         if value.size != 1:
-            raise InputError(
-                f"The function must return one number for one row, but returned shape {value.shape}."
-            )
+            raise InputError(f"The function must return one number for one row, but returned shape {value.shape}.")
         return -value.reshape(()) if likelihood else value.reshape(())
 
     staged, integers = _stage_on(loss, theta, arrays, (), sample.vectors)
@@ -185,9 +175,7 @@ def _fit_rowwise(
     rows = sample.rows(())
     optimum = minimize_rowwise(staged, rows, theta, solver, likelihood, is_traced(staged, rows, theta))
     what = "The log-likelihood" if likelihood else "The loss"
-    _refuse_bad_start(
-        optimum, what, lambda: sample.layout.unpack(map_rows(RowwiseScorer(staged, theta).values, rows))
-    )
+    _refuse_bad_start(optimum, what, lambda: sample.layout.unpack(map_rows(RowwiseScorer(staged, theta).values, rows)))
     plan, vcov_name = request.resolve(sample)
     title, family = ("Maximum likelihood", "likelihood") if likelihood else ("M-estimate", "objective")
     info = Info(title, "", structure.names(), family, None, vcov_name, sample.weighting(), structure)

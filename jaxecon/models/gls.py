@@ -75,9 +75,7 @@ def fgls(
     rows, intercept = sample.rows(outcomes.continuous(sample)), sample.codings[0].intercept
     first = least_squares(rows, intercept)
     if not is_traced(first) and np.any(first.facts["noise"]):
-        raise InputError(
-            "The regressors fit the outcome exactly, so there are no errors whose covariance to estimate."
-        )
+        raise InputError("The regressors fit the outcome exactly, so there are no errors whose covariance to estimate.")
     if errors == "heteroskedastic":
         variance = least_squares(auxiliary := _log_squared_residuals(rows, first, intercept), True)
         rows = _reweighted(rows, _precision(auxiliary, variance))
@@ -87,9 +85,7 @@ def fgls(
 
     _refuse_weights(sample, "fgls with errors='ar1'")
     order, periods, valid = time_order(sample.vectors.get("time"), sample)
-    whitened, rho, log_jacobian, status, n_iter = prais_winsten(
-        rows, first, order, periods, valid, sample.layout
-    )
+    whitened, rho, log_jacobian, status, n_iter = prais_winsten(rows, first, order, periods, valid, sample.layout)
     if not is_traced(rho) and not abs(float(rho)) < 1:
         raise InputError(
             "The residuals' autocorrelation is not between -1 and 1. Difference the series, or use je.HAC."
@@ -103,14 +99,10 @@ def fgls(
 
 def _refuse_weights(sample: Sample, model: str) -> None:
     if sample.weighting():
-        raise InputError(
-            f"{model} cannot also use {sample.weighting()}: the error covariance sets the weights."
-        )
+        raise InputError(f"{model} cannot also use {sample.weighting()}: the error covariance sets the weights.")
 
 
-def _whitened_source(
-    sample: Sample, rows: Rows, whitened: Rows, optimum: Optimum, request: Request
-) -> Source:
+def _whitened_source(sample: Sample, rows: Rows, whitened: Rows, optimum: Optimum, request: Request) -> Source:
     return Source(sample, whitened, optimum, request, response=rows.y, transformed="whitened")
 
 
@@ -145,9 +137,7 @@ def _with_jacobian(optimum: Optimum, log_jacobian: Array) -> Optimum:
 @kernel("layout")
 def _whiten(rows: Rows, omega: Array, layout: Layout) -> tuple[Rows, Array]:
     rows, lower = rows.less_offset(), jnp.linalg.cholesky(omega)
-    X, y = (
-        layout.pack(solve_triangular(lower, layout.unpack(v).T, lower=True).T) for v in (rows.X[0], rows.y)
-    )
+    X, y = (layout.pack(solve_triangular(lower, layout.unpack(v).T, lower=True).T) for v in (rows.X[0], rows.y))
     pivots = jnp.diagonal(lower) ** 2
     log_determinant = jnp.where(
         jnp.all(pivots > tolerance(1e-13) * jnp.diagonal(omega)), jnp.log(pivots).sum(), jnp.nan

@@ -66,15 +66,9 @@ def ols(X: Any, y: Any = None, *, constraints: Any = None, **options: Unpack[Lin
     sample, request = read_linear(X, y, options, settings=constraints)
     rows, coding = sample.rows(outcomes.continuous(sample)), sample.codings[0]
     if constraints is None:
-        return linear_fit(
-            "Least squares", Source(sample, rows, least_squares(rows, coding.intercept), request)
-        )
-    reduced, optimum = constrained_least_squares(
-        rows, coding.intercept, *read_restrictions(constraints, coding.names)
-    )
-    return linear_fit(
-        "Constrained least squares", Source(sample, reduced, optimum, request, transformed="constrained")
-    )
+        return linear_fit("Least squares", Source(sample, rows, least_squares(rows, coding.intercept), request))
+    reduced, optimum = constrained_least_squares(rows, coding.intercept, *read_restrictions(constraints, coding.names))
+    return linear_fit("Constrained least squares", Source(sample, reduced, optimum, request, transformed="constrained"))
 
 
 def lpm(X: Any, y: Any = None, **options: Unpack[LinearOptions]) -> Fit:
@@ -102,6 +96,4 @@ def _as_probabilities(rows: Rows, optimum: Optimum) -> Optimum:
     zeros, ones = present & (rows.y == 0), present & (rows.y == 1)
     binary = (zeros | ones | ~present).all() & zeros.any() & ones.any()
     facts = optimum.facts | {"n_outside": (rows.counts * outside).sum().astype(int)}
-    return dataclasses.replace(
-        optimum, facts=facts, status=jnp.where(binary, optimum.status, int(Status.BAD_INPUT))
-    )
+    return dataclasses.replace(optimum, facts=facts, status=jnp.where(binary, optimum.status, int(Status.BAD_INPUT)))

@@ -98,9 +98,7 @@ class ConditionalLogit(Choice):
         return columns[0][1:]
 
 
-def multinomial_logit(
-    X: Any, y: Any = None, *, levels: Any = None, **options: Unpack[LikelihoodOptions]
-) -> Fit:
+def multinomial_logit(X: Any, y: Any = None, *, levels: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
     """Fit `P(y = j) ∝ exp(x'b_j)`. The first level is the base, and coefficients run outcome by outcome.
 
     `levels` lists the outcome's values in another order. A traced outcome is codes from zero and needs `levels`,
@@ -134,6 +132,4 @@ def conditional_logit(X: Any, y: Any = None, *, group: Any, **options: Unpack[Li
         ChoicePredictor.of(ChoiceShare(), sample), group=group if isinstance(group, str) else None
     )
     model = ConditionalLogit(len(sets.members))
-    return fit_likelihood(
-        model, sample, rows, request, setup.solver, setup.start, predictor=predictor, response=chosen
-    )
+    return fit_likelihood(model, sample, rows, request, setup.solver, setup.start, predictor=predictor, response=chosen)

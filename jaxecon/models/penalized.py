@@ -81,9 +81,7 @@ def elastic_net(X: Any, y: Any = None, *, l1_ratio: Any = 0.5, **options: Unpack
     folds = (
         cv
         if cv is None or (isinstance(cv, str) and not by_label)
-        else assign_folds(
-            sample, cv, whole_number("seed", options.get("seed", 0), 0), length, response, family
-        )
+        else assign_folds(sample, cv, whole_number("seed", options.get("seed", 0), 0), length, response, family)
     )
     title = {"lasso": "Lasso", "ridge": "Ridge", "net": "Elastic net"}[mix] + (
         "" if family == "gaussian" else f", {family}"
@@ -97,9 +95,7 @@ def elastic_net(X: Any, y: Any = None, *, l1_ratio: Any = 0.5, **options: Unpack
         weighting=sample.weighting(),
     )
     source = PathSource(sample, rows, problem, _fit_path)
-    return _fit_path(
-        info, source, _grid(problem, sample, options) if lam is None else _given(lam, options), folds
-    )
+    return _fit_path(info, source, _grid(problem, sample, options) if lam is None else _given(lam, options), folds)
 
 
 def lasso(X: Any, y: Any = None, **options: Unpack[PathOptions]) -> Path:
@@ -167,18 +163,14 @@ def _penalty_factors(given: Any, coding: Any) -> Any:
 
 def _outcome(family: str, sample: Sample) -> tuple[Any, Sample]:
     if family != "binomial":
-        return outcomes.continuous(sample) if family == "gaussian" else outcomes.count(
-            sample, whole=False
-        ), sample
+        return outcomes.continuous(sample) if family == "gaussian" else outcomes.count(sample, whole=False), sample
     coded, name = outcomes.binary(sample)
     return coded, dataclasses.replace(sample, outcome=name)
 
 
 def _given(lam: Any, options: Any) -> Any:
     if "n_lam" in options or options.get("lam_ratio") is not None:
-        raise InputError(
-            "n_lam and lam_ratio shape the automatic grid, so they cannot be given along with lam."
-        )
+        raise InputError("n_lam and lam_ratio shape the automatic grid, so they cannot be given along with lam.")
     if lam.size > MAX_LAMBDAS:
         raise InputError(f"lam may have at most {MAX_LAMBDAS:,} values.")
     return lam
@@ -209,7 +201,7 @@ def _fit_path(info: Info, source: PathSource, lam: Any, folds: Any) -> Path:
     if xp is np:
         _report(status, lams)
     measure = "mean squared error" if info.family == "gaussian" else "deviance"
-    cv = None if validation is None else CrossValidation(lams, *validation, measure)
+    cv = None if validation is None else CrossValidation(lams, validation[0], validation[1], measure)
     path = Path(lams, coefs, status, source.sample.nobs(), np.int64(source.sample.n_dropped), cv, info, False)
     path = dataclasses.replace(path, _source=dataclasses.replace(source, working=working))
     path = path.pick(np.int64(0)) if np.ndim(lam) == 0 else path

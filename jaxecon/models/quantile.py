@@ -54,9 +54,7 @@ def quantile(X: Any, y: Any = None, *, tau: Any = 0.5, **options: Unpack[LinearO
     length = min(bucket(max(sample.n, 1024), 8 if sample.n > 1024 else 1), layout.blocks * layout.size)
     problem = engine.prepare(rows, mean_fit, valid, length)
     solved = engine.over_taus(engine.solve, taus, (problem,))
-    optimum = engine.over_taus(
-        functools.partial(engine.describe, intercept=coding.intercept), solved, (problem, rows)
-    )
+    optimum = engine.over_taus(functools.partial(engine.describe, intercept=coding.intercept), solved, (problem, rows))
 
     predictor = QuantilePredictor.of(least_squares.Linear(), sample)
     info = Info(
@@ -87,9 +85,7 @@ def lad(X: Any, y: Any = None, **options: Unpack[LinearOptions]) -> Fit:
 def _read_taus(tau: Any) -> Any:
     array = columns.raw_array(tau, "tau")
     if array.ndim > 1 or not 0 < array.size <= MAX_TAUS:
-        raise InputError(
-            f"tau must be a number, or a vector of at most {MAX_TAUS:,}, not of shape {array.shape}."
-        )
+        raise InputError(f"tau must be a number, or a vector of at most {MAX_TAUS:,}, not of shape {array.shape}.")
     taus = columns.numeric(columns.normalize(array.reshape(-1), "tau"), "tau").astype(real())
     if not is_traced(taus) and not (inside := (taus > 0) & (taus < 1)).all():
         raise InputError(f"tau must be strictly between 0 and 1, not {taus[inside.argmin()]:g}.")
@@ -122,9 +118,7 @@ class QuantileSource(Source):
     def infer(self, plan: Any, info: Info) -> Inferred:
         clustered = isinstance(plan, Clustered)
         if clustered and plan.kind not in ("CR0", "CR1"):
-            raise InputError(
-                f"Quantile regression has no leverages for {plan.kind}. Use CR1, or je.bootstrap."
-            )
+            raise InputError(f"Quantile regression has no leverages for {plan.kind}. Use CR1, or je.bootstrap.")
         batched = self.solved, self.optimum, self.hessians("kernel" if clustered else plan.kind)
         shared = self.problem, plan if clustered else None, self.sample.n_dropped
         inferred = engine.over_taus(lambda one, *shared: engine.covariance(*one, *shared), batched, shared)
@@ -140,9 +134,7 @@ class QuantileSource(Source):
         one, solved, optimum, covariance, taus = jax.tree.map(lambda leaf: leaf[index], batched)
         return dataclasses.replace(
             one,
-            _source=dataclasses.replace(
-                self, solved=solved, optimum=optimum, covariance=covariance, taus=taus
-            ),
+            _source=dataclasses.replace(self, solved=solved, optimum=optimum, covariance=covariance, taus=taus),
         )
 
     @derived

@@ -78,15 +78,9 @@ class PathSource:
     def at(self, path: Path, lam: Any) -> Path:
         if np.ndim(lam) > 0 or (not is_traced(lam) and not 0 <= lam < np.inf):
             raise InputError(f"at() takes one lambda that is not negative, not {lam!r}.")
-        if (
-            not is_traced(path, lam)
-            and not path.single
-            and (on_grid := np.asarray(path.lam) == float(lam)).any()
-        ):
+        if not is_traced(path, lam) and not path.single and (on_grid := np.asarray(path.lam) == float(lam)).any():
             return path.pick(on_grid.argmax())
-        return dataclasses.replace(
-            self.fit_path(path.info, self, namespace(lam)[1].astype(real()), None), cv=None
-        )
+        return dataclasses.replace(self.fit_path(path.info, self, namespace(lam)[1].astype(real()), None), cv=None)
 
     def criteria(self, path: Path) -> tuple[Any, Any, Any]:
         """Return the degrees of freedom, AIC and BIC."""
@@ -103,9 +97,7 @@ class PathSource:
 
     def refit(self, path: Path, options: dict[str, Any]) -> Fit:
         sample, settings = self.sample, self.problem.settings
-        vcov = options.pop(
-            "vcov", "HC1" if "weights" in sample.vectors and not settings.gaussian else "classical"
-        )
+        vcov = options.pop("vcov", "HC1" if "weights" in sample.vectors and not settings.gaussian else "classical")
         if options:
             raise InputError(f"refit takes only vcov=, not {next(iter(options))}=.")
         xp, coef, factors, design = namespace(path.coef, self.problem.factors, sample.designs[0])
@@ -117,9 +109,7 @@ class PathSource:
             )
         if xp is np:
             coding = SelectedCoding(sample.codings[0], tuple(np.flatnonzero(selected).tolist()))
-            sample = dataclasses.replace(
-                sample, codings=(coding,), designs=(jax.device_put(design[:, selected]),)
-            )
+            sample = dataclasses.replace(sample, codings=(coding,), designs=(jax.device_put(design[:, selected]),))
         else:  # the shape cannot depend on the selection, so the other columns are emptied and get NaN
             sample = dataclasses.replace(sample, designs=(design * selected[:, None],))
         rows = self.rows._replace(X=sample.designs)

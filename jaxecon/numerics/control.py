@@ -98,9 +98,7 @@ def shadow(known: Any, recomputed: Any) -> Any:
 @shadow.defjvp
 def _shadow_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
     # JAX drops custom rules when it differentiates a scan twice, so higher derivatives must not rely on this one.
-    return jax.tree.map(lambda known, again: lax.stop_gradient(known) + variation(again), *primals), tangents[
-        1
-    ]
+    return jax.tree.map(lambda known, again: lax.stop_gradient(known) + variation(again), *primals), tangents[1]
 
 
 def variation(value: Array) -> Array:

@@ -18,9 +18,7 @@ _VERY_NARROW = 8  # where even a product for each column beats the matrix produc
 def against(design: Array, values: Array) -> Array:
     """Return `X'v` for each `(..., rows)` vector, ordering the product so that XLA never transposes the design."""
     flat = values.reshape(-1, values.shape[-1])
-    return (design @ flat[0] if len(flat) == 1 else (design @ flat.T).T).reshape(
-        *values.shape[:-1], len(design)
-    )
+    return (design @ flat[0] if len(flat) == 1 else (design @ flat.T).T).reshape(*values.shape[:-1], len(design))
 
 
 def column_pairs(design: Array) -> Array | None:

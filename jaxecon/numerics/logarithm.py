@@ -9,6 +9,7 @@ from jax import Array, lax
 _ONE, _ROOT_HALF, _TWO_TO_52 = 0x3FF0000000000000, 0x3FE6A09E667F3BCD, 0x4330000000000000
 
 
+@jax.jit
 def _log(x: Array, less_one: Array | None = None) -> Array:
     """Split `x` into `2^e m` with `m` near one, and sum the series of `2 atanh((m - 1) / (m + 1))`."""
     bits = lax.bitcast_convert_type(x, jnp.uint64) + (_ONE - _ROOT_HALF)
@@ -26,9 +27,7 @@ def _log(x: Array, less_one: Array | None = None) -> Array:
     for odd in range(19, 1, -2):
         series = square * (series + 2 / odd)
     value = exponent * math.log(2) + (2 * s + s * series)
-    return jnp.where(
-        (x > 0) & (x < jnp.inf), value, jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
-    )
+    return jnp.where((x > 0) & (x < jnp.inf), value, jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan)))
 
 
 @jax.custom_jvp

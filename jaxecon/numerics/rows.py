@@ -95,9 +95,7 @@ def concatenate_rows(function: Callable[[Rows], Array], rows: Rows, length: int)
 def unblock(blocked: Any, n: int | None = None) -> Any:
     """Turn `(blocks, ..., rows)` into `(..., n)`."""
     xp, blocked = namespace(blocked)
-    return xp.moveaxis(blocked, 0, -2).reshape(*blocked.shape[1:-1], len(blocked) * blocked.shape[-1])[
-        ..., :n
-    ]
+    return xp.moveaxis(blocked, 0, -2).reshape(*blocked.shape[1:-1], len(blocked) * blocked.shape[-1])[..., :n]
 
 
 def take(blocked: Any, positions: Array) -> Any:

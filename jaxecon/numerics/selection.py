@@ -34,9 +34,7 @@ def weighted_quantile(values: Array, weights: Array, target: Array) -> Array:
         low = jnp.where(live & ~below, values, jnp.inf).min() if snap else pivot
         high = jnp.where(live & below, values, -jnp.inf).max() if snap else pivot
         density = ratio(excess - state.excess, pivot - state.pivot)
-        density = jnp.where(
-            (density > 0) & (state.passes > 0), density, state.density / (1 + (state.passes > 0))
-        )
+        density = jnp.where((density > 0) & (state.passes > 0), density, state.density / (1 + (state.passes > 0)))
         bracket = select(excess >= 0, (state.low, high), (jnp.minimum(low, state.high), state.high))
         return _Bracket(*bracket, pivot, excess, density, state.passes + 1)
 
@@ -44,13 +42,9 @@ def weighted_quantile(values: Array, weights: Array, target: Array) -> Array:
     present = jnp.where(live, values, 0)
     mean = present @ weights / total
     density = ratio(0.3 * total**2, jnp.abs(present - mean) @ weights)
-    state = tie(
-        _Bracket(low, high, mean, total / 2 - target, density, jnp.int32(0)), (values, weights, target)
-    )
+    state = tie(_Bracket(low, high, mean, total / 2 - target, density, jnp.int32(0)), (values, weights, target))
     state = lax.fori_loop(0, _ROUGH_PASSES, lambda _, state: count(state, snap=False), state)
-    end = while_loop(
-        lambda state: (state.low < state.high) & (state.passes < 1000), lambda s: count(s, True), state
-    )
+    end = while_loop(lambda state: (state.low < state.high) & (state.passes < 1000), lambda s: count(s, True), state)
     return jnp.minimum(end.low, end.high)
 
 
@@ -69,9 +63,7 @@ def sample_quantile(values: Array, counts: Array, share: float) -> Array:
     rank = jnp.floor(position) + 1
     lower = weighted_quantile(values, counts, rank)
     following = jnp.where((counts > 0) & (values > lower), values, jnp.inf).min()
-    upper = jnp.where(
-        (values <= lower).astype(counts.dtype) @ counts > rank, lower, lax.stop_gradient(following)
-    )
+    upper = jnp.where((values <= lower).astype(counts.dtype) @ counts > rank, lower, lax.stop_gradient(following))
 
     def differentiable(value: Array) -> Array:
         holders = (values == value) * lax.stop_gradient(counts)

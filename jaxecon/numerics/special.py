@@ -1,7 +1,9 @@
 """Special functions whose first and second derivatives stay accurate far into the tails."""
 
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +25,7 @@ def _sigmoids(x: Array) -> tuple[Array, Array]:
 
 
 @_sigmoids.defjvp
-def _sigmoids_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], ...]:
+def _sigmoids_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
     p, q = _sigmoids(primals[0])
     return (p, q), (p * q * tangents[0], -p * q * tangents[0])
 
@@ -61,6 +63,7 @@ normal_cdf.defjvps(lambda dx, out, x: dx * normal_pdf(x))
 
 
 @jax.custom_jvp
+@jax.jit
 def mills(x: Array) -> tuple[Array, Array]:
     """Return the inverse Mills ratio `pdf(x) / cdf(x)`, and that plus `x` without cancellation."""
     depth = jnp.maximum(-x, _FAR_TAIL)
@@ -76,7 +79,7 @@ def mills(x: Array) -> tuple[Array, Array]:
 
 
 @mills.defjvp
-def _mills_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], ...]:
+def _mills_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
     hazard, excess = mills(primals[0])
     return (hazard, excess), (-hazard * excess * tangents[0], (1 - hazard * excess) * tangents[0])
 
@@ -93,6 +96,23 @@ def log_normal_cdf(x: Array) -> Array:
 log_normal_cdf.defjvps(lambda dx, out, x: dx * mills(x)[0])
 
 
+def _by_slope(function: Callable[..., Array], depth: int = 2) -> Callable[..., Array]:
+    """Differentiate an elementwise function by multiplying with its slope in the last argument.
+
+    A long formula is then differentiated once in forward mode, however many indices it depends on.
+    """
+    if depth == 0:
+        return function
+
+    def slope(*args: Array) -> Array:
+        return jax.jvp(functools.partial(function, *args[:-1]), args[-1:], (jnp.ones_like(args[-1]),))[1]
+
+    ruled, slope = jax.custom_jvp(function), _by_slope(slope, depth - 1)
+    ruled.defjvp(lambda primals, tangents: (ruled(*primals), slope(*primals) * tangents[-1]))
+    return jax.jit(ruled)
+
+
+@_by_slope
 def log1mexp(x: Array) -> Array:
     """Return `log(1 - exp(-x))` for positive `x`."""
     near = x < math.log(2)
@@ -100,17 +120,17 @@ def log1mexp(x: Array) -> Array:
     return jnp.where(near, log(-jnp.expm1(-close)), log1p(-jnp.exp(-far)))
 
 
+@_by_slope
 def log_gumbel_cdf(x: Array) -> Array:
     """Return `log(1 - exp(-exp(x)))`."""
     low = x < -3
     rate = jnp.exp(jnp.minimum(x, 7))  # beyond which the result has underflowed
     # The series of log((1 - exp(-r)) / r) keeps the curvature that the direct form cancels away.
-    series = rate * (
-        -1 / 2 + rate * (1 / 24 + rate**2 * (-1 / 2880 + rate**2 * (1 / 181440 - rate**2 / 9676800)))
-    )
+    series = rate * (-1 / 2 + rate * (1 / 24 + rate**2 * (-1 / 2880 + rate**2 * (1 / 181440 - rate**2 / 9676800))))
     return jnp.where(low, x + series, log1mexp(jnp.where(low, 1, rate)))
 
 
+@_by_slope
 def log1p_shortfall(x: Array) -> Array:
     """Return `1 - log(1 + x) / x` for `x >= 0`, which is about `x / 2` near zero."""
     near = x < 0.01
@@ -128,10 +148,11 @@ def _stirling_remainder(reciprocal: Array) -> Array:
     return series * reciprocal
 
 
+@_by_slope
 def log_rising(y: Array, alpha: Array) -> Array:
     """Return the sum of `log(1 + j alpha)` over `j < y`: a difference of log gammas that vanishes with `alpha`.
 
-    It is Stirling's series at `1 / alpha + 8`, stepped back down.
+    It is Stirling's series at `1 / alpha + 8`, stepped back down. It has no derivative in the count `y`.
     """
     shifted = alpha / (1 + _STIRLING_SHIFT * alpha)
     growth = y * shifted

@@ -76,11 +76,7 @@ def describe(value: Any) -> str:
         return hashlib.sha256(value).hexdigest()
     if isinstance(value, (tuple, list)):
         return f"({','.join(map(describe, value))})"
-    if (
-        isinstance(value, (str, enum.Enum, type))
-        or not hasattr(value, "shape")
-        or not hasattr(value, "__array__")
-    ):
+    if isinstance(value, (str, enum.Enum, type)) or not hasattr(value, "shape") or not hasattr(value, "__array__"):
         return repr(value)
     if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
@@ -106,12 +102,8 @@ def _digest(jaxpr: Any) -> str:
         settings = {"call": call} if ruled else step.params
         rule = [call.jaxpr.debug_info.func_name] if ruled else []
         parts = [f"{key}={describe(value)}" for key, value in sorted(settings.items())]
-        lines.append(
-            " ".join([step.primitive.name, *rule, *parts, *map(name, [*step.invars, *step.outvars])])
-        )
+        lines.append(" ".join([step.primitive.name, *rule, *parts, *map(name, [*step.invars, *step.outvars])]))
     lines.append(" ".join(map(name, jaxpr.outvars)))
     text = "\n".join(lines)
-    _digests[jaxpr] = hashlib.sha256(text.encode()).hexdigest() + _LOCAL * (
-        " at 0x" in text or _LOCAL in text
-    )
+    _digests[jaxpr] = hashlib.sha256(text.encode()).hexdigest() + _LOCAL * (" at 0x" in text or _LOCAL in text)
     return _digests[jaxpr]

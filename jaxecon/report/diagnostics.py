@@ -18,8 +18,7 @@ def _(result: Classification, level: float) -> Summary:
 
     def counts(table: np.ndarray, labels: tuple[str, str]) -> list[tuple[str, ...]]:
         return [
-            (label, *map(count, row), count(row.sum()))
-            for label, row in zip(labels, np.round(table, 9), strict=True)
+            (label, *map(count, row), count(row.sum())) for label, row in zip(labels, np.round(table, 9), strict=True)
         ]
 
     def rates(table: np.ndarray, accuracy: float, baseline: float) -> list[tuple[str, ...]]:
@@ -68,9 +67,7 @@ def _(result: OutcomeSummary, level: float) -> Summary:
     counts = np.asarray(result.counts)
     if counts.ndim > 1:
         return render(f"Outcome summary: a batch of shape {counts.shape[:-1]}")
-    frequencies = [
-        (str(value), count(round(n, 9)), _percent(n / counts.sum())) for value, n in enumerate(counts)
-    ]
+    frequencies = [(str(value), count(round(n, 9)), _percent(n / counts.sum())) for value, n in enumerate(counts)]
     columns = [numbers(column, 3) for part in (result.means, result.sds) for column in np.asarray(part).T]
     headings = ("", "Mean 0", "Mean 1", "Mean", "SD 0", "SD 1", "SD")
     return render(

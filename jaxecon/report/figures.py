@@ -55,9 +55,7 @@ def positions(names: Any, wanted: Any) -> list[int]:
 def plot(result: Any, **options: Any) -> Any:
     """Draw a concrete result."""
     if is_traced(result):
-        raise InputError(
-            "A plot needs concrete numbers. Return the result from the transformed function first."
-        )
+        raise InputError("A plot needs concrete numbers. Return the result from the transformed function first.")
     return figure_of(result, **options)
 
 
@@ -86,9 +84,7 @@ def _(result: Inference, ax: Any = None, terms: Any = None, level: float = 0.95)
         ax.axvline(1 if title == "Odds ratios" else 0, **GUIDE)
     ax.set_yticks(places, [literal(result.names[j]) for j in shown])
     ax.set_ylim(places[-1] - 0.6, 0.6)
-    return label(
-        ax, f"Estimate and {100 * level:g}% interval", "", f"{title}: {outcome}" if outcome else title
-    )
+    return label(ax, f"Estimate and {100 * level:g}% interval", "", f"{title}: {outcome}" if outcome else title)
 
 
 def _quantile_process(fit: Any, ax: Any, terms: Any, level: float) -> Any:
@@ -101,22 +97,16 @@ def _quantile_process(fit: Any, ax: Any, terms: Any, level: float) -> Any:
         across = min(len(shown), 3)
         size = (3.6 * across, 2.9 * -(-len(shown) // across))
         figure = pyplot().figure(figsize=size, layout="constrained")
-        ax = np.array(
-            [figure.add_subplot(-(-len(shown) // across), across, i + 1) for i in range(len(shown))]
-        )
+        ax = np.array([figure.add_subplot(-(-len(shown) // across), across, i + 1) for i in range(len(shown))])
     ax = axes(ax)
     if np.size(ax) != len(shown):
-        raise InputError(
-            f"There are {len(shown)} terms to plot and {np.size(ax)} axes. Choose some with terms=."
-        )
+        raise InputError(f"There are {len(shown)} terms to plot and {np.size(ax)} axes. Choose some with terms=.")
     order, uniform = np.argsort(np.asarray(fit.tau)), not isinstance(fit, Fit)
     tau, coef, limits = (
         np.asarray(part)[order] for part in (fit.tau, fit.coef, (fit.band if uniform else fit.confint)(level))
     )
     for panel, j in zip(np.ravel(ax), shown, strict=True):
-        line = panel.plot(tau, coef[:, j], marker="." if len(tau) < 25 else "", label="Quantile regression")[
-            0
-        ]
+        line = panel.plot(tau, coef[:, j], marker="." if len(tau) < 25 else "", label="Quantile regression")[0]
         panel.fill_between(
             tau,
             *limits[:, j].T,

@@ -30,17 +30,13 @@ def tidy(result: Inference, level: float) -> Any:
     import pandas as pd
 
     if is_traced(result):
-        raise InputError(
-            "tidy() needs concrete numbers. Return the result from the transformed function first."
-        )
+        raise InputError("tidy() needs concrete numbers. Return the result from the transformed function first.")
     limits = np.asarray(result.confint(level))
     shape = limits.shape[:-1]
     *batch, term = np.indices(shape).reshape(len(shape), -1)
     columns: dict[str, Any] = {"batch" + str(axis or ""): index for axis, index in enumerate(batch)}
-    if getattr(result, "tau", None) is not None:
-        columns = dict(list(columns.items())[:-1]) | {
-            "tau": np.repeat(np.ravel(getattr(result, "tau", None)), shape[-1])
-        }
+    if (tau := getattr(result, "tau", None)) is not None:
+        columns = dict(list(columns.items())[:-1]) | {"tau": np.repeat(np.ravel(tau), shape[-1])}
     columns["term"] = np.asarray(result.names, object)[term]
     for name in ("coef", "se", "stat", "pvalue"):
         columns[name] = np.asarray(getattr(result, name)).ravel()
@@ -84,15 +80,11 @@ def anova(fit: Fit) -> Any:
     if is_traced(fit) or source.transformed == "constrained":
         raise InputError("anova needs a concrete fit without constraints.")
     if fit.info.vcov_name != "classical":
-        raise InputError(
-            "anova's F tests assume the classical covariance. Use je.wald, or fit.with_vcov('classical')."
-        )
+        raise InputError("anova's F tests assume the classical covariance. Use je.wald, or fit.with_vcov('classical').")
     coding, keep = source.sample.codings[0], np.asarray(source.optimum.keep)
     # The working coordinates are triangular in the columns, so the Cholesky factor adds the columns in order.
     factor = np.linalg.cholesky(np.linalg.inv(np.asarray(source.optimum.bread)[np.ix_(keep, keep)]))
-    squares = pd.Series(
-        (np.asarray(source.optimum.theta)[keep] @ factor) ** 2, np.asarray(coding.terms)[keep]
-    )
+    squares = pd.Series((np.asarray(source.optimum.theta)[keep] @ factor) ** 2, np.asarray(coding.terms)[keep])
     grouped = squares.iloc[int(coding.intercept) :].groupby(level=0, sort=False)
     table = pd.DataFrame({"df": grouped.size(), "sum_sq": grouped.sum()})
     noise = np.abs(np.asarray(fit.coef)) <= np.asarray(fit.facts["noise"])

@@ -46,15 +46,11 @@ def render(title: str, *blocks: Grid | Facts | str) -> Summary:
             heading, *body = tables.pop(0)
             lines += ["-" * width, heading, "-" * width, *body, "-" * width]
         else:
-            lines += (
-                _facts_text(block, width) if isinstance(block, Facts) else textwrap.wrap(_plain(block), width)
-            )
+            lines += _facts_text(block, width) if isinstance(block, Facts) else textwrap.wrap(_plain(block), width)
     summary = Summary("\n".join(line.rstrip() for line in lines))
     # These classes keep a notebook from reading dollar signs in names as mathematics.
     body_html = "".join(map(_block_html, blocks))
-    summary._html = (
-        f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(title)}</b></p>{body_html}</div>'
-    )
+    summary._html = f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(title)}</b></p>{body_html}</div>'
     return summary
 
 
@@ -73,11 +69,7 @@ def _grid_text(grid: Grid) -> list[str]:
 def _facts_text(facts: Facts, width: int) -> list[str]:
     half = (width - 4) // 2
     pairs = [(_plain(label), _plain(value)) for label, value in facts.pairs]
-    short = [
-        label + value.rjust(half - len(label))
-        for label, value in pairs
-        if len(label) + len(value) + 2 <= half
-    ]
+    short = [label + value.rjust(half - len(label)) for label, value in pairs if len(label) + len(value) + 2 <= half]
     long = [f"{label}: {value}" for label, value in pairs if len(label) + len(value) + 2 > half]
     return [(" " * (width - 2 * half)).join(short[i : i + 2]) for i in range(0, len(short), 2)] + long
 
@@ -86,8 +78,7 @@ def _block_html(block: Grid | Facts | str) -> str:
     def row(cells: Sequence[str], tag: str = "td") -> str:
         sides = ["left", *["right"] * (len(cells) - 1)]
         tagged = (
-            f'<{tag} style="text-align:{side}">{html.escape(c)}</{tag}>'
-            for side, c in zip(sides, cells, strict=True)
+            f'<{tag} style="text-align:{side}">{html.escape(c)}</{tag}>' for side, c in zip(sides, cells, strict=True)
         )
         return f"<tr>{''.join(tagged)}</tr>"
 
@@ -117,9 +108,7 @@ def number(value: Any, decimals: int = 4) -> str:
     value = float(value)
     if math.isnan(value):
         return "NaN"
-    return (
-        f"{value + 0:.{decimals}f}" if value == 0 or 10.0**-decimals <= abs(value) < 1e9 else f"{value:.3e}"
-    )
+    return f"{value + 0:.{decimals}f}" if value == 0 or 10.0**-decimals <= abs(value) < 1e9 else f"{value:.3e}"
 
 
 def probability(value: Any) -> str:

@@ -27,15 +27,11 @@ def _(path: Path, level: float) -> Summary:
     title = f"{path.info.title}: {path.info.outcome}"
     if _is_batch(path):
         return render(f"{title}: a batch of shape {np.shape(path.nobs)}")
-    facts = [("Observations", count(path.nobs))] + [
-        ("Dropped for missing values", count(path.n_dropped))
-    ] * bool(path.n_dropped)
-    lam, coef, slopes = np.asarray(path.lam), np.asarray(path.coef), np.array(path.names) != "Intercept"
-    failed = (
-        ""
-        if np.all(path.converged)
-        else f"Not converged at {np.sum(~np.asarray(path.converged))} of the lambdas."
+    facts = [("Observations", count(path.nobs))] + [("Dropped for missing values", count(path.n_dropped))] * bool(
+        path.n_dropped
     )
+    lam, coef, slopes = np.asarray(path.lam), np.asarray(path.coef), np.array(path.names) != "Intercept"
+    failed = "" if np.all(path.converged) else f"Not converged at {np.sum(~np.asarray(path.converged))} of the lambdas."
     if path.single:
         kept = np.flatnonzero(coef != 0)
         facts += [
@@ -65,9 +61,7 @@ def _(path: Path, level: float) -> Summary:
 def _(cv: CrossValidation, level: float) -> Summary:
     if np.ndim(cv.error) > 1:
         return render(f"Cross-validation: a batch of shape {np.shape(cv.error)[:-1]}")
-    return render(
-        f"Cross-validated {cv.measure}", Facts([*_choices(cv), ("Least error", number(np.nanmin(cv.error)))])
-    )
+    return render(f"Cross-validated {cv.measure}", Facts([*_choices(cv), ("Least error", number(np.nanmin(cv.error)))]))
 
 
 def tidy_path(path: Path) -> Any:

@@ -22,14 +22,10 @@ def _(
     x: Any = None,
 ) -> Any:
     choose("kind", kind, ("distribution", "coverage", "power"))
-    terms = [
-        t for result in study.results for _, draws in performance.estimators(result) for t in draws.terms
-    ]
+    terms = [t for result in study.results for _, draws in performance.estimators(result) for t in draws.terms]
     term = next((t for t in terms if t not in ("Intercept", "")), terms[0]) if term is None else term
     if term not in terms:
-        raise InputError(
-            f"There is no term {term!r}. The terms are {listing(dict.fromkeys(filter(None, terms)))}."
-        )
+        raise InputError(f"There is no term {term!r}. The terms are {listing(dict.fromkeys(filter(None, terms)))}.")
     if kind == "distribution":
         return _distributions(study, axes(ax), term, truth)
     return _curves(study, axes(ax), kind, term, truth, level, x)
@@ -47,7 +43,7 @@ def _distributions(study: Study, ax: Any, term: str, truth: Any) -> Any:
     for name, values in samples:
         if len(values):
             # Bins cover the bulk, so that a few wild draws cannot flatten the picture; heights still count them.
-            heights, edges = np.histogram(values, 80, np.quantile(values, [0.001, 0.999]))
+            heights, edges = np.histogram(values, 80, tuple(np.quantile(values, [0.001, 0.999])))
             ax.stairs(heights / (len(values) * np.diff(edges)), edges, linewidth=1.5, label=literal(name))
     for value in truths:
         if not np.isnan(value):
@@ -59,9 +55,7 @@ def _distributions(study: Study, ax: Any, term: str, truth: Any) -> Any:
 def _curves(study: Study, ax: Any, kind: str, term: str, truth: Any, level: float, x: Any) -> Any:
     grid = list(study.points[0])
     if not grid or (x is not None and x not in grid):
-        raise InputError(
-            f"A {kind} curve runs along a grid variable x. The grid has: {listing(grid) or 'none'}."
-        )
+        raise InputError(f"A {kind} curve runs along a grid variable x. The grid has: {listing(grid) or 'none'}.")
     if kind == "coverage" and truth is None:
         raise InputError("A coverage curve needs truth=.")
     x = max(grid, key=lambda name: len({repr(point[name]) for point in study.points})) if x is None else x
@@ -70,9 +64,7 @@ def _curves(study: Study, ax: Any, kind: str, term: str, truth: Any, level: floa
     table = study.performance(truth, level)
     table = table[table["term"].isin([term, ""]) & table[measure].notna()]
     others = [name for name in grid if name != x]
-    for (estimator, *values), rows in table.groupby(
-        ["estimator", *(column[name] for name in others)], sort=False
-    ):
+    for (estimator, *values), rows in table.groupby(["estimator", *(column[name] for name in others)], sort=False):
         rows = rows.sort_values(column[x]) if rows[column[x]].dtype.kind in "fi" else rows
         name = ", ".join(filter(None, [estimator, describe(dict(zip(others, values, strict=True)))]))
         places = rows[column[x]] if rows[column[x]].dtype.kind in "fi" else rows[column[x]].map(literal)
@@ -85,9 +77,5 @@ def _curves(study: Study, ax: Any, kind: str, term: str, truth: Any, level: floa
             label=literal(name),
         )
     ax.axhline(level if kind == "coverage" else 1 - level, **GUIDE)
-    y = (
-        f"Coverage of {100 * level:g}% intervals"
-        if kind == "coverage"
-        else f"Rejection rate at {100 * (1 - level):g}%"
-    )
+    y = f"Coverage of {100 * level:g}% intervals" if kind == "coverage" else f"Rejection rate at {100 * (1 - level):g}%"
     return label(ax, x, y, f"{study.reps:,} replications, with 95% Monte Carlo intervals", "")

@@ -8,6 +8,7 @@ import numpy as np
 from jaxecon.errors import InputError, Status
 from jaxecon.numerics.control import is_traced
 from jaxecon.report.layout import MAX_ROWS, Facts, Grid, Summary, count, number, numbers, probability, render
+from jaxecon.results.bootstrap import Bootstrap
 from jaxecon.results.estimates import Estimates, Inference
 from jaxecon.results.fit import Fit
 from jaxecon.results.test import Test
@@ -27,9 +28,7 @@ _STATISTICS = {
 def summarize(result: Any, level: float) -> Summary:
     """Return a concrete result's summary."""
     if is_traced(result):
-        raise InputError(
-            "A summary needs concrete numbers. Return the result from the transformed function first."
-        )
+        raise InputError("A summary needs concrete numbers. Return the result from the transformed function first.")
     return summary_of(result, level)
 
 
@@ -41,13 +40,11 @@ def summary_of(result: Any, level: float) -> Summary:
 def coefficient_grid(result: Inference, level: float, tested: bool = True) -> Grid:
     """Return estimates, standard errors, tests and intervals; only the ends of a very long table."""
     total = len(result.names)
-    shown = (
-        np.arange(total) if total <= MAX_ROWS or isinstance(result, Fit) else np.r_[:10, total - 10 : total]
-    )
+    shown = np.arange(total) if total <= MAX_ROWS or isinstance(result, Fit) else np.r_[:10, total - 10 : total]
     limits, letter = np.asarray(result.confint(level))[shown], "z" if result.df is None else "t"
     both = numbers(limits.T.ravel(), 4)
     columns = {
-        "": [str(result.names[j]) for j in shown],
+        "": [str(result.names[int(j)]) for j in shown],
         "Estimate": numbers(np.asarray(result.coef)[shown]),
         "Std. error": numbers(np.asarray(result.se)[shown]),
     }
@@ -105,11 +102,10 @@ def describe_test(test: Test) -> str:
     """Return a test on one line."""
     degrees = test.df if isinstance(test.df, tuple) else () if test.df is None else (test.df,)
     symbol = test.symbol or ("F" if len(degrees) == 2 else "chi2")
-    arguments = (
-        f"({', '.join(f'{float(df):.10g}' if float(df) % 1 == 0 else f'{float(df):.1f}' for df in degrees)})"
-    )
+    arguments = f"({', '.join(f'{float(df):.10g}' if float(df) % 1 == 0 else f'{float(df):.1f}' for df in degrees)})"
     pvalue = probability(test.pvalue)
-    return f"{symbol}{arguments * bool(degrees)} = {number(test.stat)}, p {'< ' + pvalue[1:] if '<' in pvalue else '= ' + pvalue}"
+    relation = f"< {pvalue[1:]}" if "<" in pvalue else f"= {pvalue}"
+    return f"{symbol}{arguments * bool(degrees)} = {number(test.stat)}, p {relation}"
 
 
 @summary_of.register
@@ -153,7 +149,7 @@ def _quantile_process(fit: Fit) -> list[Any]:
 @summary_of.register
 def _(estimates: Estimates, level: float) -> Summary:
     title = f"{estimates.title}: {estimates.outcome}" if estimates.outcome else estimates.title
-    if np.ndim(estimates.coef) == 2 and getattr(estimates, "process", False):
+    if np.ndim(estimates.coef) == 2 and isinstance(estimates, Bootstrap) and estimates.process:
         grids = [coefficient_grid(estimates[j], level) for j in range(len(estimates.coef))]
         titled = [
             grid._replace(headings=[f"tau = {tau:g}", *grid.headings[1:]])

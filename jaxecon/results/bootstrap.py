@@ -15,9 +15,7 @@ def _quantiles(values: Any, shares: list[float], axis: int) -> Any:
     ordered = xp.sort(xp.moveaxis(values, axis, -1), axis=-1)
     count = (~xp.isnan(ordered)).sum(-1, keepdims=True)
     place = xp.clip((count + 1) * xp.asarray(shares) - 1, 0, xp.maximum(count - 1, 0))
-    low, high = (
-        xp.take_along_axis(ordered, rounded(place).astype(int), -1) for rounded in (xp.floor, xp.ceil)
-    )
+    low, high = (xp.take_along_axis(ordered, rounded(place).astype(int), -1) for rounded in (xp.floor, xp.ceil))
     return low + (place - xp.floor(place)) * (high - low)
 
 
@@ -63,7 +61,7 @@ class Bootstrap(Estimates):
 
     @derived
     def band(self, level: float = 0.95) -> Any:
-        """Return `(taus, k, 2)` limits that cover each coefficient's whole quantile process at once, by the sup-t method."""
+        """Return `(taus, k, 2)` sup-t limits, which cover each coefficient at all the taus at once."""
         check_level(level)
         if not self.process:
             raise InputError("A uniform band needs the bootstrap of a quantile fit with several taus.")

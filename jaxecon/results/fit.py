@@ -231,9 +231,7 @@ class Fit(Inference):
 
     def _predictor(self, wanted: str) -> Any:
         if self.info.predictor is None:
-            raise InputError(
-                f"{wanted} is not defined for this model ({self.info.title}): it has no mean function."
-            )
+            raise InputError(f"{wanted} is not defined for this model ({self.info.title}): it has no mean function.")
         return self.info.predictor
 
     def with_vcov(self, vcov: Any) -> "Fit":
@@ -245,9 +243,7 @@ class Fit(Inference):
         if method == "wald":
             return super().confint(level)
         if method != "rank" or self.info.family != "quantile":
-            raise InputError(
-                f"method={method!r} is not available: it is 'wald', or 'rank' for a quantile fit."
-            )
+            raise InputError(f"method={method!r} is not available: it is 'wald', or 'rank' for a quantile fit.")
         return self.source("A rank interval").rank_interval(self, level)
 
     def anova(self) -> Any:

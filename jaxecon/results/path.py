@@ -89,7 +89,7 @@ class Path(Displayed):
             )
         if self.single:
             return self
-        xp, grid, chosen = namespace(self.lam, self.cv.lam_min if lam == "min" else self.cv.lam_1se)
+        _, grid, chosen = namespace(self.lam, self.cv.lam_min if lam == "min" else self.cv.lam_1se)
         return self.pick((grid == chosen[..., None]).argmax(-1))
 
     def pick(self, index: Any) -> "Path":

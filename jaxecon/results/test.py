@@ -40,6 +40,4 @@ class Test(Displayed):
         """The groups behind a goodness-of-fit test, as a pandas frame."""
         import pandas as pd
 
-        return pd.DataFrame(
-            {name: np.asarray(c) for name, c in zip(self.headings, self.columns, strict=True)}
-        )
+        return pd.DataFrame({name: np.asarray(c) for name, c in zip(self.headings, self.columns, strict=True)})

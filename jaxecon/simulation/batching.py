@@ -38,16 +38,12 @@ def default_batch_size(program: Program, device: Any) -> int:
 
 
 def _largest_array(jaxpr: Any) -> int:
-    sizes = [
-        8 * math.prod(getattr(variable.aval, "shape", ())) for step in jaxpr.eqns for variable in step.outvars
-    ]
+    sizes = [8 * math.prod(getattr(variable.aval, "shape", ())) for step in jaxpr.eqns for variable in step.outvars]
     inner = (_largest_array(part) for step in jaxpr.eqns for part in core.jaxprs_in_params(step.params))
     return max(8, *sizes, *inner, 0)
 
 
-def _chunk(
-    function: Staged, seed_key: Array, arguments: Any, first: Array, batches: Array, size: int
-) -> list[Array]:
+def _chunk(function: Staged, seed_key: Array, arguments: Any, first: Array, batches: Array, size: int) -> list[Array]:
     """Run `batches` batches from replication `first`. The count is dynamic, so one program serves any `reps`."""
 
     def batch(number: Array) -> list[Array]:
@@ -68,9 +64,7 @@ def _chunk(
 def _compiler(structure: Any, shapes: tuple[Any, ...], size: int, device: Any) -> Callable[[], Any]:
     """Lower here, under the caller's JAX settings; return the slow step that remains, for any thread to run."""
     sharding = jax.sharding.SingleDeviceSharding(device)
-    inputs = structure.unflatten(
-        [jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape, dtype in shapes]
-    )
+    inputs = structure.unflatten([jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape, dtype in shapes])
     options = {"xla_cpu_prefer_vector_width": 512} if device.platform == "cpu" else {}
     lowered = jax.jit(functools.partial(_chunk, size=size), compiler_options=options).lower(*inputs)
     return functools.cache(lowered.compile)
@@ -121,9 +115,7 @@ def replicate(
         batches = 1
         while span := queue.take(batches * size):
             began = time.perf_counter()
-            buffers = [
-                np.asarray(b) for b in run(*inputs, np.uint32(span.start), np.int32(-(-len(span) // size)))
-            ]
+            buffers = [np.asarray(b) for b in run(*inputs, np.uint32(span.start), np.int32(-(-len(span) // size)))]
             pace = _CHUNK_SECONDS / (time.perf_counter() - began)
             deliver(
                 span,
@@ -135,9 +127,7 @@ def replicate(
     for device in devices:
         inputs = jax.device_put((function, seed_key, arguments), device)
         leaves, structure = jax.tree.flatten((*inputs, np.uint32(0), np.int32(0)))
-        jobs.append(
-            (_compiler(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves), size, device), inputs)
-        )
+        jobs.append((_compiler(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves), size, device), inputs))
 
     pool = ThreadPoolExecutor(threads, "jaxecon")
     try:

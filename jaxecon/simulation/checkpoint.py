@@ -20,6 +20,7 @@ from jaxecon.errors import InputError, warn
 from jaxecon.numerics.staging import Staged, describe
 from jaxecon.simulation import schema
 from jaxecon.simulation.study import Study
+from jaxecon.version import __version__
 
 FORMAT = 1
 _MANIFEST = "study.json"
@@ -72,17 +73,13 @@ class Checkpoint:
         location: Any, seed: int, points: Sequence[dict[str, Any]], staged: Sequence[tuple[Staged, Any]]
     ) -> "Checkpoint":
         """Start a folder, or check that it belongs to this study. A refused folder is left as it is."""
-        from jaxecon import __version__
-
         folder = Path(location)
         wanted = {
             "format": FORMAT,
             "seed": seed,
             "grid": [{name: _plain(value) for name, value in point.items()} for point in points],
             "results": [schema.encode(structure) for _, structure in staged],
-            "arrays": [
-                [[str(out.aval.dtype), *out.aval.shape] for out in f.program.jaxpr.outvars] for f, _ in staged
-            ],
+            "arrays": [[[str(out.aval.dtype), *out.aval.shape] for out in f.program.jaxpr.outvars] for f, _ in staged],
             "experiment": [f.program.digest + describe(describe(f.constants).encode()) for f, _ in staged],
             "versions": {"jaxecon": __version__, "jax": jax.__version__, "backend": jax.default_backend()},
         }
@@ -101,7 +98,7 @@ class Checkpoint:
     def save(self, point: int, spans: Sequence[range], results: Sequence[np.ndarray]) -> None:
         """Store some spans of a point's results."""
         bounds = np.array([(span.start, span.stop) for span in spans], np.int64)
-        arrays = {
+        arrays: dict[str, Any] = {
             f"array{j}": np.concatenate([result[a:b] for a, b in bounds]) for j, result in enumerate(results)
         }
         _write_atomically(
@@ -139,9 +136,7 @@ class Checkpoint:
 
 
 def refusal(folder: Path, what: str) -> InputError:
-    return InputError(
-        f"{folder} holds a study with a different {what}, and was left untouched. Use another folder."
-    )
+    return InputError(f"{folder} holds a study with a different {what}, and was left untouched. Use another folder.")
 
 
 def load_study(folder: Any) -> Study:
@@ -160,9 +155,5 @@ def load_study(folder: Any) -> Study:
     if not points:
         raise InputError(f"{folder} holds no finished replications yet.")
     if unfinished or min(lengths) < max(lengths):
-        warn(
-            [
-                f"The study is unfinished: its grid points have from {min(lengths):,} to {max(lengths):,} replications."
-            ]
-        )
+        warn([f"The study is unfinished: its grid points have from {min(lengths):,} to {max(lengths):,} replications."])
     return Study(tuple(points), tuple(results), max(lengths), manifest["seed"])

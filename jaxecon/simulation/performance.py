@@ -42,9 +42,7 @@ class Draws(NamedTuple):
 
 def estimators(result: Any) -> Iterator[tuple[str, Draws]]:
     """Name each fit, test or array in what an experiment returned."""
-    whole = jax.tree_util.tree_flatten_with_path(
-        result, lambda node: isinstance(node, Test) or hasattr(node, "coef")
-    )
+    whole = jax.tree_util.tree_flatten_with_path(result, lambda node: isinstance(node, Test) or hasattr(node, "coef"))
     for path, node in whole[0]:
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         yield name or _default_name(node), _draws_of(node)
@@ -84,9 +82,7 @@ def true_values(truth: Any, point: dict[str, Any], estimator: str, draws: Draws)
     if values.size == len(unknown) or (values.ndim and values.shape == shape[-values.ndim :]):
         return np.resize(values, len(unknown))
     if targeted or hasattr(draws.source, "coef"):
-        raise InputError(
-            f"truth has {values.size} values, but {estimator} has {len(unknown)}: {listing(draws.terms)}."
-        )
+        raise InputError(f"truth has {values.size} values, but {estimator} has {len(unknown)}: {listing(draws.terms)}.")
     return unknown
 
 
@@ -128,9 +124,7 @@ def _rows(draws: Draws, truth: np.ndarray, level: float) -> Iterator[dict[str, A
                     1.0 * ((limits[with_se, j, 0] <= truth[j]) & (truth[j] <= limits[with_se, j, 1]))
                 )
         if pvalue is not None:
-            found["rejection"] = _mean(
-                1.0 * (pvalue[usable & ~np.isnan(pvalue[:, j]), j] < round(1 - level, 12))
-            )
+            found["rejection"] = _mean(1.0 * (pvalue[usable & ~np.isnan(pvalue[:, j]), j] < round(1 - level, 12)))
         row: dict[str, Any] = {"term": term, "truth": truth[j]}
         for name in MEASURES:
             row[name], row[f"{name}_mcse"] = found.get(name, (math.nan, math.nan))
@@ -139,9 +133,7 @@ def _rows(draws: Draws, truth: np.ndarray, level: float) -> Iterator[dict[str, A
 
 def grid_columns(point: dict[str, Any]) -> dict[str, Any]:
     """Return a point's values by column name, which yields to the frame's own columns."""
-    return {
-        f"grid_{name}" if name in MEASURES + _OTHER_COLUMNS else name: value for name, value in point.items()
-    }
+    return {f"grid_{name}" if name in MEASURES + _OTHER_COLUMNS else name: value for name, value in point.items()}
 
 
 def table(points: Sequence[dict[str, Any]], results: Sequence[Any], truth: Any, level: float) -> Any:
@@ -157,9 +149,7 @@ def table(points: Sequence[dict[str, Any]], results: Sequence[Any], truth: Any, 
     if isinstance(truth, Mapping) and (
         stray := set(truth) - {row[key] for row in rows for key in ("estimator", "term")}
     ):
-        raise InputError(
-            f"truth names {listing(sorted(map(str, stray)))}, which is neither an estimator nor a term."
-        )
+        raise InputError(f"truth names {listing(sorted(map(str, stray)))}, which is neither an estimator nor a term.")
     return pd.DataFrame(rows)
 
 
@@ -172,12 +162,12 @@ def long_frame(points: Sequence[dict[str, Any]], results: Sequence[Any]) -> Any:
         for name, draws in estimators(result):
             reps, count = draws.estimate.shape
             numbers = {"estimate": draws.estimate, "se": draws.read("se"), "pvalue": draws.read("pvalue")}
-            columns = {key: [value] * (reps * count) for key, value in grid_columns(point).items()}
+            columns: dict[str, Any] = {key: [value] * (reps * count) for key, value in grid_columns(point).items()}
             columns |= {
                 "estimator": name,
                 "rep": np.repeat(np.arange(reps), count),
                 "term": list(draws.terms) * reps,
-            }  # type: ignore[dict-item]
-            columns |= {key: np.nan if value is None else value.ravel() for key, value in numbers.items()}  # type: ignore[misc]
+            }
+            columns |= {key: np.nan if value is None else value.ravel() for key, value in numbers.items()}
             frames.append(pd.DataFrame(columns | {"converged": draws.converged.ravel()}))
     return pd.concat(frames, ignore_index=True)

@@ -32,9 +32,7 @@ def require_agreement(description: str) -> None:
     if jax.process_count() > 1:
         digests = _gather(np.frombuffer(hashlib.sha256(description.encode()).digest(), np.uint8))
         if (digests != digests[0]).any():
-            raise InputError(
-                "Every process must call simulate with the same experiment, reps, grid and seed."
-            )
+            raise InputError("Every process must call simulate with the same experiment, reps, grid and seed.")
 
 
 def exchange(results: Sequence[np.ndarray]) -> None:
@@ -47,8 +45,6 @@ def exchange(results: Sequence[np.ndarray]) -> None:
     for first in range(0, reps, stripe * count):
         start = first + stripe * jax.process_index()
         own = np.hstack([row[start : start + stripe] for row in rows])
-        gathered = _gather(np.pad(own, ((0, stripe - len(own)), (0, 0)))).reshape(stripe * count, -1)[
-            : reps - first
-        ]
+        gathered = _gather(np.pad(own, ((0, stripe - len(own)), (0, 0)))).reshape(stripe * count, -1)[: reps - first]
         for row, low, high in zip(rows, edges[:-1], edges[1:], strict=True):
             row[first : first + len(gathered)] = gathered[:, low:high]

@@ -57,19 +57,14 @@ def _encode(node: Any) -> Any:
     if type(node) in (tuple, list):
         return {type(node).__name__: [_encode(item) for item in node]}
     if _CLASSES.get(type(node).__name__) is type(node):
-        kept = [
-            f.name
-            for f in dataclasses.fields(node)
-            if not f.metadata.get("transient") and f.name != "predictor"
-        ]
+        kept = [f.name for f in dataclasses.fields(node) if not f.metadata.get("transient") and f.name != "predictor"]
         return {"class": type(node).__name__, "fields": {name: _encode(getattr(node, name)) for name in kept}}
     if not isinstance(node, dict):
         children = jax.tree_util.tree_flatten_with_path(node, lambda child: child is not node)[0]
         node = {jax.tree_util.keystr(path, simple=True): child for path, child in children}
     return {
         "dict": [
-            [key if isinstance(key, (str, int, float)) else repr(key), _encode(value)]
-            for key, value in node.items()
+            [key if isinstance(key, (str, int, float)) else repr(key), _encode(value)] for key, value in node.items()
         ]
     }
 

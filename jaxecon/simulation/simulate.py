@@ -61,9 +61,7 @@ def simulate(
     _check_room([function for function, _ in staged], reps)
 
     programs = [function.program.digest * function.program.portable for function, _ in staged]
-    processes.require_agreement(
-        repr((reps, seed, programs, [_reals(point, sorted(traced)) for point in points]))
-    )
+    processes.require_agreement(repr((reps, seed, programs, [_reals(point, sorted(traced)) for point in points])))
     folder = None if checkpoint is None else Checkpoint.open(checkpoint, seed, points, staged)
     runs = [
         _Run(number, function, seed_key, _reals(point, traced), size, allocate(function, reps), folder)
@@ -114,9 +112,7 @@ class _Run(NamedTuple):
                 saved = result[span.start : span.stop]
                 scale = np.abs(saved[np.isfinite(saved)].astype(float)).max(initial=0)
                 # Iteration counts may differ with rounding.
-                if saved.dtype != np.int32 and not np.allclose(
-                    value, saved, 1e-6, 1e-9 * scale, equal_nan=True
-                ):
+                if saved.dtype != np.int32 and not np.allclose(value, saved, 1e-6, 1e-9 * scale, equal_nan=True):
                     raise refusal(folder.folder, "experiment")
 
         with self._replicate(wanted, compare) as running:
@@ -159,11 +155,7 @@ def _points(grid: Any) -> tuple[list[dict[str, Any]], frozenset[str]]:
         raise InputError("grid must be a dict from argument names to lists of values.")
     axes = {}
     for name, values in (grid or {}).items():
-        if (
-            isinstance(values, (str, Mapping))
-            or not isinstance(values, Iterable)
-            or getattr(values, "ndim", 1) == 0
-        ):
+        if isinstance(values, (str, Mapping)) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
             raise InputError(f"grid[{name!r}] must be a list of values.")
         axes[name] = [v.item() if getattr(v, "ndim", 1) == 0 else v for v in values]
         if not axes[name]:

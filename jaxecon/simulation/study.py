@@ -36,18 +36,12 @@ class Study:
         """Return the part of the study where grid variables have these values."""
         for name, value in values.items():
             if name not in self.points[0]:
-                raise InputError(
-                    f"The grid has no variable {name!r}. It has: {listing(self.points[0]) or 'none'}."
-                )
+                raise InputError(f"The grid has no variable {name!r}. It has: {listing(self.points[0]) or 'none'}.")
             if not any(_matches(point[name], value) for point in self.points):
                 known = dict.fromkeys(repr(point[name]) for point in self.points)
                 raise InputError(f"The grid has no {name}={value!r}. Its values are {listing(known)}.")
-        exact = [
-            i for i, point in enumerate(self.points) if all(_matches(point[k], v) for k, v in values.items())
-        ]
-        return Study(
-            tuple(self.points[i] for i in exact), tuple(self.results[i] for i in exact), self.reps, self.seed
-        )
+        exact = [i for i, point in enumerate(self.points) if all(_matches(point[k], v) for k, v in values.items())]
+        return Study(tuple(self.points[i] for i in exact), tuple(self.results[i] for i in exact), self.reps, self.seed)
 
     def key(self, index: Any) -> Any:
         """Return the key that replication `index` got, with which it can be replayed."""

@@ -43,9 +43,7 @@ def one_sided(vectors: Array, active: Array) -> Array:
         )
         # Vectors near the plane stay for the next round, in which the clear ones no longer pull on it.
         clear = margins > jnp.maximum(1e-3 * margins.max(), tolerance(1e-8))
-        peeled = state._replace(
-            multipliers=target, found=state.found | clear & ~vanished, done=vanished | ~clear.any()
-        )
+        peeled = state._replace(multipliers=target, found=state.found | clear & ~vanished, done=vanished | ~clear.any())
         onward = select(~vanished & (margins.min() < -tolerance(1e-11)), grown, peeled)
         state = select(jnp.all(~state.used | (target > 0)), onward, _retreat(state, target))
         return state._replace(steps=state.steps + 1)
@@ -68,9 +66,7 @@ def _project(state: _State, total: Array) -> tuple[Array, Array]:
 
 def _retreat(state: _State, target: Array) -> _State:
     """Move the multipliers toward their target until one reaches zero, and release its vector."""
-    room = jnp.where(
-        state.used & (target <= 0), ratio(state.multipliers, state.multipliers - target), jnp.inf
-    )
+    room = jnp.where(state.used & (target <= 0), ratio(state.multipliers, state.multipliers - target), jnp.inf)
     used = state.used.at[room.argmin()].set(False)
     moved = state.multipliers + jnp.minimum(room.min(), 1) * (target - state.multipliers)
     return state._replace(multipliers=moved * used, used=used)

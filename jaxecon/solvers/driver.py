@@ -34,9 +34,7 @@ class Run(NamedTuple):
     rejections: Array
 
 
-def drive(
-    advance: Callable[[Any], Step], state: Any, max_iter: Array | int, active: Array | bool = True
-) -> Run:
+def drive(advance: Callable[[Any], Step], state: Any, max_iter: Array | int, active: Array | bool = True) -> Run:
     """Make trials until one settles the matter. An inactive lane of a batch does not hold up the others."""
 
     def body(run: Run) -> Run:

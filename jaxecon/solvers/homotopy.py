@@ -26,7 +26,7 @@ class Tableau(NamedTuple):
     pending: Array
     scales: Array
     shift: Array
-    count: Array
+    waiting: Array
     active: Array
 
     @staticmethod
@@ -37,9 +37,7 @@ class Tableau(NamedTuple):
 
     @staticmethod
     def swept(hessian: Array, active: Array) -> "Tableau":
-        metric = inverse(
-            hessian + tolerance(_PIVOT_FLOOR) * jnp.diag(jnp.diagonal(hessian) + tolerance(1e-12)), active
-        )
+        metric = inverse(hessian + tolerance(_PIVOT_FLOOR) * jnp.diag(jnp.diagonal(hessian) + tolerance(1e-12)), active)
         others = hessian * ~active
         loading = metric @ others
         matrix = (others - hessian @ loading) * ~active[:, None] + loading + loading.T - metric
@@ -48,9 +46,7 @@ class Tableau(NamedTuple):
     def times(self, vectors: Array) -> Array:
         """Multiply a vector, or each row of a matrix."""
         return (
-            vectors @ self.matrix
-            - ((self.pending @ vectors.T).T * self.scales) @ self.pending
-            + self.shift * vectors
+            vectors @ self.matrix - ((self.pending @ vectors.T).T * self.scales) @ self.pending + self.shift * vectors
         )
 
     def column(self, j: Array) -> Array:
@@ -59,23 +55,15 @@ class Tableau(NamedTuple):
 
     def flushed(self) -> "Tableau":
         matrix = self.matrix - (self.pending.T * self.scales) @ self.pending
-        return self._replace(
-            matrix=matrix, scales=jnp.zeros_like(self.scales), count=jnp.zeros_like(self.count)
-        )
+        return self._replace(matrix=matrix, scales=jnp.zeros_like(self.scales), waiting=jnp.zeros_like(self.waiting))
 
     def replaced(self, slots: Array, hessian_rows: Array) -> "Tableau":
         """Put new variables, given by their rows of the Hessian, into inactive slots."""
         seen = hessian_rows * self.active
         explained = self.times(seen)
-        rows = (
-            (hessian_rows * ~self.active - explained)
-            .at[:, slots]
-            .set(hessian_rows[:, slots] + seen @ explained.T)
-        )
+        rows = (hessian_rows * ~self.active - explained).at[:, slots].set(hessian_rows[:, slots] + seen @ explained.T)
         matrix = self.matrix.at[slots].set(rows).at[:, slots].set(rows.T)
-        return self._replace(
-            matrix=matrix, pending=self.pending.at[:, slots].set(0), shift=self.shift.at[slots].set(0)
-        )
+        return self._replace(matrix=matrix, pending=self.pending.at[:, slots].set(0), shift=self.shift.at[slots].set(0))
 
 
 class Line(NamedTuple):
@@ -133,10 +121,10 @@ def _to_next_kink(position: Position, line: Line) -> Position:
 
     direction = jnp.where(leaving, -1, 1)
     tableau = tableau._replace(
-        pending=tableau.pending.at[tableau.count].set(jnp.where(own, pivot - direction, column)),
-        scales=tableau.scales.at[tableau.count].set(scale),
+        pending=tableau.pending.at[tableau.waiting].set(jnp.where(own, pivot - direction, column)),
+        scales=tableau.scales.at[tableau.waiting].set(scale),
         shift=tableau.shift + own * (pivot - column[j] - 2 * direction),
-        count=tableau.count + 1,
+        waiting=tableau.waiting + 1,
         active=active ^ own,
     )
     return Position(tableau, values, rates, jnp.where(own, side, signs), left - step)
@@ -154,9 +142,7 @@ def travel(position: Position, line: Line, stops: Array | None = None) -> tuple[
         position, knots, steps = state
         if stops is not None:
             knot = (position.left, position.coef, position.rates * position.tableau.active)
-            knots = tuple(
-                kept.at[position.tableau.count].set(new) for kept, new in zip(knots, knot, strict=True)
-            )
+            knots = tuple(kept.at[position.tableau.waiting].set(new) for kept, new in zip(knots, knot, strict=True))
         return _to_next_kink(position, line), knots, steps + 1
 
     def stretch(state: tuple) -> tuple:
@@ -164,14 +150,14 @@ def travel(position: Position, line: Line, stops: Array | None = None) -> tuple[
         blank = jnp.zeros((remembered, size), found.dtype)
         inner = tie((position, (jnp.full(remembered, -1, found.dtype), blank, blank), steps), state)
         ended, (lefts, coefs, rates), steps = while_loop(
-            lambda state: unfinished(state) & (state[0].tableau.count < capacity), kink, inner
+            lambda state: unfinished(state) & (state[0].tableau.waiting < capacity), kink, inner
         )
         if stops is not None:
             latest = jnp.where(lefts >= stops[:, None], jnp.arange(capacity), -1).max(1)
             between = coefs[latest] + (lefts[latest] - stops)[:, None] * rates[latest]
             found = jnp.where((latest >= 0)[:, None], between, found)
         return (
-            ended._replace(tableau=when(ended.tableau.count == capacity, Tableau.flushed, ended.tableau)),
+            ended._replace(tableau=when(ended.tableau.waiting == capacity, Tableau.flushed, ended.tableau)),
             found,
             steps,
         )
@@ -184,9 +170,7 @@ def lasso_path(gram: Array, moments: Array, factors: Array, usable: Array, lams:
     """Minimize `b'Gb / 2 - m'b + lam sum(factors |b|)` for every lambda."""
     zeros, rounding = jnp.zeros_like(moments), tolerance(1e-14) * jnp.abs(moments).max()
     barred = jnp.where(usable, 0, jnp.inf)
-    free = Line(
-        jnp.where(factors > 0, 4 * jnp.abs(moments).sum() / tolerance(1e-8), 0), zeros, barred + rounding
-    )
+    free = Line(jnp.where(factors > 0, 4 * jnp.abs(moments).sum() / tolerance(1e-8), 0), zeros, barred + rounding)
     null = travel(Position(Tableau.unswept(gram), zeros, moments, zeros, 1 + zeros[0]), free)[0]
 
     lowest = lams.min()

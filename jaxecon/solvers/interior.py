@@ -47,9 +47,7 @@ def interior_point(
         _, dual, slack, above, below, _ = point
         weights, over_dual, over_slack = firmness(point), 1 / dual, 1 / slack
         normal = gram(design, weights, pairs)
-        metric = inverse(
-            normal + tolerance(1e-14) * jnp.diag(jnp.diagonal(normal)), free & (jnp.diagonal(normal) > 0)
-        )
+        metric = inverse(normal + tolerance(1e-14) * jnp.diag(jnp.diagonal(normal)), free & (jnp.diagonal(normal) > 0))
 
         def direction(aim_below: Array, aim_above: Array) -> tuple[Array, Array, Array, Array, Array, Array]:
             force = above - below + aim_below - aim_above
@@ -62,14 +60,10 @@ def interior_point(
             dual_length = _TO_BOUNDARY / jnp.maximum(
                 jnp.maximum(-shift * over_dual, shift * over_slack).max(), _TO_BOUNDARY
             )
-            length = _TO_BOUNDARY / jnp.maximum(
-                jnp.maximum(-lower / below, -raise_ / above).max(), _TO_BOUNDARY
-            )
+            length = _TO_BOUNDARY / jnp.maximum(jnp.maximum(-lower / below, -raise_ / above).max(), _TO_BOUNDARY)
             return move, shift, lower, raise_, dual_length, length
 
-        def moved(
-            move: Array, shift: Array, lower: Array, raise_: Array, dual_length: Array, length: Array
-        ) -> _Point:
+        def moved(move: Array, shift: Array, lower: Array, raise_: Array, dual_length: Array, length: Array) -> _Point:
             duals = dual + dual_length * shift, slack - dual_length * shift
             return _Point(
                 point.theta + length * move,
@@ -82,9 +76,7 @@ def interior_point(
         _, shift, lower, raise_, _, _ = affine = direction(0 * ones, 0 * ones)
         now = gap(point)
         centering = (gap(moved(*affine)) / now) ** 3 * now / (2 * len(y))
-        return moved(
-            *direction((centering - shift * lower) * over_dual, (centering + shift * raise_) * over_slack)
-        )
+        return moved(*direction((centering - shift * lower) * over_dual, (centering + shift * raise_) * over_slack))
 
     resid = y - start @ design
     margin = jnp.abs(resid).mean() / 2 + tolerance(1e-12) * jnp.abs(y).mean()
@@ -140,12 +132,8 @@ def _screened_basis(program: Program, tau: Array, start: Array, kept: int, activ
         def unfit(window: tuple[Array, Array, Array]) -> Array:
             return active & ((window[1] > kept) | (window[1] < 0.7 * kept)) & (window[2] < 12)
 
-        width = while_loop(
-            unfit, adjust, adjust((state.width, 0.9 * kept + 0 * state.width, 0 * state.rounds))
-        )[0]
-        return _Screen(
-            state.theta, width, resid, *compress(distance <= width, kept), state.again, state.rounds
-        )
+        width = while_loop(unfit, adjust, adjust((state.width, 0.9 * kept + 0 * state.width, 0 * state.rounds)))[0]
+        return _Screen(state.theta, width, resid, *compress(distance <= width, kept), state.again, state.rounds)
 
     def newton(state: _Screen) -> _Screen:
         state = screen(state)
@@ -175,9 +163,7 @@ def _screened_basis(program: Program, tau: Array, start: Array, kept: int, activ
         (program, tau),
     )
     theta = solve(state, merged=False)[0]
-    typical = jnp.where(
-        live[spread], ratio(jnp.abs(y[spread] - theta @ design[:, spread]), lengths[spread]), 0
-    ).mean()
+    typical = jnp.where(live[spread], ratio(jnp.abs(y[spread] - theta @ design[:, spread]), lengths[spread]), 0).mean()
     state = state._replace(theta=theta, width=typical * kept / n + jnp.finfo(y.dtype).tiny)
     state = screen(while_loop(lambda state: state.again & (state.rounds < 10), newton, state))
     claims = solve(state, merged=True)[1]
@@ -185,9 +171,7 @@ def _screened_basis(program: Program, tau: Array, start: Array, kept: int, activ
     # A rare dummy may have no row in the window, and then any row that has it must do.
     basis = state.rows[choose_basis(design[:, state.rows], claims, pinned)]
     equations = jnp.where(pinned[:, None], program.constraints, ratio(design[:, basis], lengths[basis]).T)
-    singular = ~(jnp.abs(jnp.linalg.inv(equations)).max() < 1 / tolerance(1e-9)) | ~jnp.all(
-        live[basis] | pinned
-    )
+    singular = ~(jnp.abs(jnp.linalg.inv(equations)).max() < 1 / tolerance(1e-9)) | ~jnp.all(live[basis] | pinned)
 
     def from_all_rows(_: None) -> Array:
         return choose_basis(

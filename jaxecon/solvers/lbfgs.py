@@ -30,9 +30,7 @@ def lbfgs(
     def advance(state: tuple[Array, Array, Any]) -> Step:
         _, position, memory = state
         value, gradient = optax.value_and_grad_from_state(whitened)(position, state=memory)
-        update, memory = solver.update(
-            gradient, memory, position, value=value, grad=gradient, value_fn=whitened
-        )
+        update, memory = solver.update(gradient, memory, position, value=value, grad=gradient, value_fn=whitened)
         # A line search that finds no descent has reached what function values can resolve.
         descends = optax.tree_utils.tree_get(memory, "value") < value
         converged = (jnp.linalg.norm(gradient) <= tol) | ~descends

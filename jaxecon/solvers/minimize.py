@@ -82,12 +82,8 @@ def minimize(
     elif options.method == "bfgs":
         local = objective.outer_product(start)
         root = jnp.nan_to_num(inverse_root(complete(local.hessian / local.unit, free))) * free
-        run = lbfgs(
-            lambda theta: objective.value(theta) / local.unit, start, root, rough, options.max_iter, active
-        )
+        run = lbfgs(lambda theta: objective.value(theta) / local.unit, start, root, rough, options.max_iter, active)
         start, spent = run.state, run.n_iter
     budget = options.max_iter - spent
-    found = newton(
-        objective.newton, start, free, options.tol, budget, convex=convex, guarded=guarded, active=active
-    )
+    found = newton(objective.newton, start, free, options.tol, budget, convex=convex, guarded=guarded, active=active)
     return found._replace(n_iter=found.n_iter + spent)

@@ -90,9 +90,7 @@ def newton(
 
         length = jnp.ones_like(decrement)
         if guarded and not convex:  # near an inflection the step is vast, and could land on a plateau
-            length = jnp.minimum(
-                jnp.sqrt(ratio(4 * (local.unit + decrement), first_curvature @ direction**2)), 1
-            )
+            length = jnp.minimum(jnp.sqrt(ratio(4 * (local.unit + decrement), first_curvature @ direction**2)), 1)
         moved = _State(
             theta,
             local.value,

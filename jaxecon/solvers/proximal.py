@@ -24,9 +24,7 @@ class Smooth(NamedTuple):
     """A loss of well-scaled columns, which are the rows of `matrix`: a design, or else a Gram matrix."""
 
     matrix: Array
-    evaluate: Callable[
-        [Array, Array], tuple[Array, Array, Any]
-    ]  # (matrix, coef): value, negative gradient, by row
+    evaluate: Callable[[Array, Array], tuple[Array, Array, Any]]  # (matrix, coef): value, negative gradient, by row
     hessian: Callable[[Array, Array, Any], Array]  # between two sets of columns, given the by-row values
     outside: Callable[[Any], Array] | None  # the negative gradient in all columns, if a working set is used
     scale: Array  # of a gradient
@@ -55,9 +53,7 @@ class Penalty(NamedTuple):
     def violation(self, lam: Array, coef: Array, descent: Array, scale: Array) -> Array:
         """Return the worst miss of the optimality conditions, as a multiple of its allowance."""
         descent = descent - lam * self.l2 * coef
-        miss = jnp.where(
-            coef == 0, jnp.abs(descent) - lam * self.l1, jnp.abs(descent - lam * self.l1 * jnp.sign(coef))
-        )
+        miss = jnp.where(coef == 0, jnp.abs(descent) - lam * self.l1, jnp.abs(descent - lam * self.l1 * jnp.sign(coef)))
         return jnp.where(self.usable, ratio(miss, self.allowance(lam, coef, scale)), 0).max(-1)
 
 
@@ -95,9 +91,7 @@ class _State(NamedTuple):
     full: Array
 
 
-def follow(
-    smooth: Smooth, penalty: Penalty, lams: Array, progress: Progress, capacity: int, active: Array
-) -> Progress:
+def follow(smooth: Smooth, penalty: Penalty, lams: Array, progress: Progress, capacity: int, active: Array) -> Progress:
     """Solve for the remaining lambdas, largest first. It returns early if the working set is full."""
     total, count = len(progress.coef), len(lams)
 
@@ -110,9 +104,9 @@ def follow(
         lam = lams[index]
         value, descent, by_row = smooth.evaluate(working.matrix, coef)
         objective = value + own.value(lam, coef)
-        worse = ~(
-            objective <= state.objective + tolerance(1e-11) * (jnp.abs(objective) + smooth.scale**2)
-        ) | jnp.isinf(objective)
+        worse = ~(objective <= state.objective + tolerance(1e-11) * (jnp.abs(objective) + smooth.scale**2)) | jnp.isinf(
+            objective
+        )
         violation = own.violation(lam, coef, descent, smooth.scale)
         solved = going & ~worse & (violation <= 1)
         slow = violation > jnp.maximum(_contraction(capacity) * state.violation, 1)
@@ -125,20 +119,14 @@ def follow(
             full |= state.full
 
         # Under separation the gradient fades while the steps stay long.
-        drifting = (
-            (not smooth.quadratic) & (state.iterations > 8) & (jnp.abs(coef - state.before).max() > 1e-2)
-        )
+        drifting = (not smooth.quadratic) & (state.iterations > 8) & (jnp.abs(coef - state.before).max() > 1e-2)
         closed = solved | going & (state.iterations >= _MAX_ITERATIONS)
-        status = jnp.where(
-            solved, jnp.where(drifting, int(Status.SEPARATED), int(Status.OK)), int(Status.MAX_ITER)
-        )
+        status = jnp.where(solved, jnp.where(drifting, int(Status.SEPARATED), int(Status.OK)), int(Status.MAX_ITER))
         where = jnp.where(closed, index, count)
         coefs = progress.coefs.at[where].set(
             jnp.zeros(total, coef.dtype).at[state.working.columns].set(coef), mode="drop"
         )
-        progress = Progress(
-            coefs, progress.status.at[where].set(status, mode="drop"), progress.done + closed, coef
-        )
+        progress = Progress(coefs, progress.status.at[where].set(status, mode="drop"), progress.done + closed, coef)
         target = lams[jnp.minimum(progress.done, count - 1)]
         steps = going & ~worse & ~full & (progress.done < count)
 
@@ -165,9 +153,7 @@ def follow(
     working = _built(smooth, penalty, working, coef, lams[jnp.minimum(progress.done, count - 1)])
     state = _State(progress._replace(coef=coef), working, coef, infinity, infinity, jnp.int32(0), no, no)
     end = while_loop(lambda state: anywhere(running(state)), iterate, state, (state, lams))
-    return end.progress._replace(
-        coef=jnp.zeros_like(progress.coef).at[end.working.columns].set(end.progress.coef)
-    )
+    return end.progress._replace(coef=jnp.zeros_like(progress.coef).at[end.working.columns].set(end.progress.coef))
 
 
 def _contraction(capacity: int) -> float:
@@ -257,9 +243,7 @@ def _screen(
             .at[jnp.arange(SWAPS), slots]
             .add(working.ridge * penalty.l2[new])
         )
-        descent = working.descent.at[slots].set(
-            jnp.where(better, everywhere[entering], working.descent[slots])
-        )
+        descent = working.descent.at[slots].set(jnp.where(better, everywhere[entering], working.descent[slots]))
         return _Working(
             working.columns.at[slots].set(new),
             matrix,

@@ -31,7 +31,7 @@ class Program(NamedTuple):
 
 
 class Vertex(NamedTuple):
-    """A fit through the `basis` rows. It is optimal if each row's multiplier is in `[tau - 1, tau]` times its weight."""
+    """A fit through the `basis` rows. It is optimal if each multiplier is in `[tau - 1, tau]` times its weight."""
 
     basis: Array
     inverse: Array  # column j is the direction that moves only equation j
@@ -81,9 +81,7 @@ def _exchange(program: Program, tau: Array, vertex: Vertex) -> Array:
     slot = (vertex.violations / jnp.linalg.norm(vertex.inverse, axis=0)).argmax()
     direction = vertex.inverse[:, slot] * -jnp.sign(vertex.multipliers[slot])
     rates = direction @ program.design
-    rates = jnp.where(
-        jnp.abs(rates) <= tolerance(1e-11) * jnp.linalg.norm(direction) * program.lengths, 0, rates
-    )
+    rates = jnp.where(jnp.abs(rates) <= tolerance(1e-11) * jnp.linalg.norm(direction) * program.lengths, 0, rates)
 
     tied = vertex.resid == 0
     distance = ratio(jnp.where(tied, vertex.lean, vertex.resid), rates)

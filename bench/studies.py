@@ -1,0 +1,139 @@
+"""Monte Carlo studies with the data drawn inside, and what a script pays."""
+
+import itertools
+import subprocess
+import sys
+
+import jax
+import numpy as np
+
+import jaxecon as je
+from bench.by_hand import batched_logit
+from bench.data import after_se, sm, with_ones
+from bench.harness import Python, R, Workload, case
+
+N, BETA = 500, np.array([0.2, 0.5, -0.5, 0.3, -0.3, 0.1])
+R_DRAW = "X <- cbind(1, matrix(rnorm(2500), 500)); index <- drop(X %*% beta)"
+MROZ = "lfp ~ k5 + k618 + age + wc + hc + lwg + inc"
+
+
+def study(fit, reps):
+    def experiment(key):
+        regressors, errors = jax.random.split(key)
+        X = je.random.normal(regressors, (N, 5))
+        return fit(X, BETA[0] + X @ BETA[1:], errors)
+
+    return lambda: je.simulate(experiment, reps).draws.coef.mean(0)
+
+
+def python_loop(package, fit, reps=300):
+    rng = np.random.default_rng(0)
+
+    def one():
+        X = with_ones(rng.standard_normal((N, 5)))
+        return fit(X, X @ BETA, rng)
+
+    return Python(package, lambda: np.mean([one() for _ in range(reps)], 0), True, reps)
+
+
+def r_loop(package, fit, reps=500):
+    return R(package, f"rowMeans(replicate({reps}, {{ {R_DRAW}; {fit} }}))", {"beta": BETA}, True, reps)
+
+
+def logit_study():
+    return study(lambda X, index, key: je.logit(X, jax.random.uniform(key, (N,)) < jax.nn.sigmoid(index)), 20_000)
+
+
+@case("Monte Carlo logit, 500 x 6", 8, 20)
+def _():
+    def statsmodels(X, index, rng):
+        return after_se(sm().Logit(rng.random(N) < 1 / (1 + np.exp(-index)), X, check_rank=False).fit(disp=0))
+
+    glm = (
+        "f <- glm.fit(X, rbinom(500, 1, plogis(index)), family = binomial()); sqrt(diag(chol2inv(f$R))); f$coefficients"
+    )
+    return Workload(
+        logit_study(),
+        {"statsmodels": python_loop("statsmodels", statsmodels), "glm.fit": r_loop("stats", glm)},
+        0.06,
+        20_000,
+    )
+
+
+@case("Monte Carlo logit, against NumPy batched by hand", 1, 2)
+def _():
+    rng = np.random.default_rng(0)
+
+    def batch():
+        X = np.concatenate([np.ones((32, 1, N)), rng.standard_normal((32, 5, N))], 1)
+        return batched_logit(np, X, rng.random((32, N)) < 1 / (1 + np.exp(-BETA @ X)))[0]
+
+    by_hand = Python("numpy", lambda: np.mean([batch() for _ in range(50)], (0, 1)), True, 1600)
+    return Workload(logit_study(), {"NumPy": by_hand}, 0.06, 20_000)
+
+
+@case("Monte Carlo OLS with HC1, 500 x 6", 5, 12)
+def _():
+    def statsmodels(X, index, rng):
+        return after_se(sm().OLS(index + rng.standard_normal(N), X, hasconst=True).fit(cov_type="HC1"))
+
+    lm = """f <- .lm.fit(X, index + rnorm(500)); B <- chol2inv(f$qr)
+        sqrt(diag(B %*% crossprod(X * f$residuals) %*% B) * 500 / 494); f$coefficients"""
+    ours = study(lambda X, index, key: je.ols(X, index + je.random.normal(key, (N,)), vcov="HC1"), 40_000)
+    return Workload(
+        ours,
+        {"statsmodels": python_loop("statsmodels", statsmodels), ".lm.fit": r_loop("stats", lm, 2000)},
+        0.03,
+        40_000,
+    )
+
+
+@case("Monte Carlo quantile, 500 x 6", 5, 10)
+def _():
+    rq = 'y <- index + rnorm(500); coef(summary(rq(y ~ X - 1, 0.3), se = "ker"))[, 1]'
+    ours = study(lambda X, index, key: je.quantile(X, index + je.random.normal(key, (N,)), tau=0.3), 5000)
+    return Workload(ours, {"rq": r_loop("quantreg", rq, 300)}, 0.05, 5000)
+
+
+@case("Monte Carlo 10-fold lasso, 100 x 20", 30, 100)
+def _():
+    def experiment(key):
+        draws = je.random.normal(key, (21, 100))
+        return je.lasso(draws[1:].T, draws[:4].sum(0), cv=10).at("min").coef
+
+    glmnet = """rowMeans(replicate(30, { X <- matrix(rnorm(2000), 100)
+        as.numeric(coef(cv.glmnet(X, rowSums(X[, 1:3]) + rnorm(100)), "lambda.min")) }))"""
+    return Workload(
+        lambda: je.simulate(experiment, 2000).draws.mean(0),
+        {"cv.glmnet": R("glmnet", glmnet, {}, True, 30)},
+        0.1,
+        2000,
+    )
+
+
+@case("A script that fits and prints the Mroz logit", 0.4, 0.7)
+def _():
+    def script(code):
+        return lambda: float(subprocess.check_output([sys.executable, "-c", code], text=True).split()[-1])
+
+    ours = f"import jaxecon as je; fit = je.logit({MROZ!r}, je.datasets.mroz()); print(fit); print(float(fit.loglik))"
+    peer = f"""import pandas as pd, statsmodels.formula.api as smf
+d = pd.read_csv({je.datasets.__path__[0] + "/mroz.csv"!r})
+fit = smf.logit({MROZ!r}, d.assign(lfp=1 * (d.lfp == "yes"))).fit(disp=0); print(fit.summary()); print(fit.llf)"""
+    return Workload(script(ours), {"statsmodels": Python("statsmodels", script(peer))})
+
+
+@case("The Mroz logit by formula, on a subset of a new length", 0.7, 2)
+def _():
+    mroz = je.datasets.mroz().sample(frac=1, random_state=0)
+    mroz = mroz.assign(lfp=1 * (mroz.lfp == "yes"))
+
+    def on_subsets(fit):
+        lengths = itertools.cycle(range(300, 750))
+        return lambda: [
+            [after_se(fit(MROZ, mroz[: next(lengths)])) for _ in range(10)],
+            after_se(fit(MROZ, mroz))[-1],
+        ][1]
+
+    peer = on_subsets(lambda formula, data: sm().Logit.from_formula(formula, data).fit(disp=0))
+    return Workload(on_subsets(je.logit), {"statsmodels": Python("statsmodels", peer, units=11)}, units=11)
