@@ -113,7 +113,7 @@ def test_the_boundary_is_reached_exactly_when_the_score_says_so():
     assert batch.converged.all() and ((batch.coef[:, -1] == 0) == (score <= 0)).all()
 
 
-@pytest.mark.parametrize("alpha", [1e-12, 1e-4, 0.7, 300])
+@pytest.mark.parametrize("alpha", [1e-12, 1e-4, 0.7, 300.0])
 def test_negbin_loss_is_accurate(alpha):
     def exact(y, a):
         return (

@@ -45,7 +45,7 @@ def test_publication_table(d, form):
     text = table if form == "tex" else table.as_raw_html() if hasattr(table, "as_raw_html") else str(table)
     for wanted in (
         *(f"{float(result.coef[1]):.3f}" for result in results),
-        f"{float(logit.r2_mcfadden):.3f}",
+        str(round(float(logit.r2_mcfadden), 3)),
         "240",
         "HC1",
     ):

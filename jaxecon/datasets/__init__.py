@@ -8,7 +8,7 @@ def _load(name: str) -> Any:
     import pandas as pd
 
     with resources.files(__name__).joinpath(f"{name}.csv").open("rb") as file:
-        return pd.read_csv(file, float_precision="round_trip")
+        return pd.read_csv(file)
 
 
 def mroz() -> Any:

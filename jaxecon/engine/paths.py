@@ -74,16 +74,25 @@ def _solve(positions: Any, problem: Problem, lams: Array) -> tuple[Array, Array]
 def automatic_grid(problem: Problem, count: int, smallest: Array, traced: bool) -> Array:
     """Return log-spaced lambdas, from the least at which every penalized coefficient is zero."""
     settings, data = problem.settings, problem.data
-    fold = penalized.training(settings, data, None, problem.no_rows(), problem.factors, jnp.ones_like(problem.l1_ratio))
+    fold = penalized.training(
+        settings,
+        data,
+        None if traced else problem.sums,
+        problem.no_rows(),
+        problem.factors,
+        jnp.ones_like(problem.l1_ratio),
+    )
     null = fold.start
     if problem.free is None or len(problem.free) > settings.intercept or not settings.gaussian:
         null = _fit_without_penalized(problem, fold, traced)
     elif settings.intercept:
         null = null.at[0].set(data.y @ fold.weights)
-    descent = penalized.smooth_part(settings, data, fold, False).evaluate(data.design, null)[1]
+    descent = penalized.smooth_part(settings, data, fold._replace(gram=None), False).evaluate(data.design, null)[1]
     highest = (ratio(jnp.abs(descent), fold.penalty.l1) * fold.penalty.usable).max() / jnp.maximum(
         problem.l1_ratio, 1e-3
     )
+    if not settings.gaussian:  # the null fit is iterative, and its error must not let the first term in
+        highest *= 1 + tolerance(1e-8)
     return highest * smallest ** jnp.linspace(0, 1, count, dtype=highest.dtype)
 
 

@@ -19,8 +19,9 @@ from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import Rows, concatenate_rows, map_rows, mean, sum_rows, unblock, weigh
 from jaxecon.solvers.driver import implicit
 from jaxecon.solvers.homotopy import lasso_path
-from jaxecon.solvers.proximal import SWAPS, Penalty, Progress, Smooth, follow
+from jaxecon.solvers.proximal import Progress, follow
 from jaxecon.solvers.ridge import Pencil
+from jaxecon.solvers.working_set import SWAPS, Penalty, Smooth, WorkingSet
 
 MAX_WORKING_SET = 6000
 _FIRST_WORKING_SET = 160
@@ -67,7 +68,7 @@ class Training(NamedTuple):
 
 @kernel("settings", "length")
 def prepare(settings: Settings, rows: Rows, length: int) -> tuple[Data, Any]:
-    """Return the data and, for a narrow Gaussian problem, the sums that each fold subtracts its own from."""
+    """Return the data and the sums that each fold subtracts its own from."""
     frozen, total = lax.stop_gradient(rows), lax.stop_gradient(rows.weights.sum())
     center = sum_rows(lambda block: block.X[0] @ block.weights, frozen) / total * settings.intercept
     center = center.at[0].set(0)
@@ -85,11 +86,16 @@ def prepare(settings: Settings, rows: Rows, length: int) -> tuple[Data, Any]:
     y, weights = unblock(rows.y - level * settings.gaussian, length), unblock(rows.weights, length)
     offset = jnp.zeros_like(y) if rows.offset is None else unblock(rows.offset, length)
     data = Data(design, y, weights, offset, center, scale, level, is_valid(rows) & supported & jnp.isfinite(level))
-    return data, _sums(lax.stop_gradient(data)) if settings.gaussian and not settings.wide else None
+    return data, _sums(settings, lax.stop_gradient(data))
 
 
-def _sums(data: Data) -> tuple[Array, Array]:
-    return gram(data.design, data.weights), data.design @ (data.weights * data.y)
+def _sums(settings: Settings, data: Data) -> dict[str, Array]:
+    """Return the columns' first and second moments and, for a narrow Gaussian problem, the normal equations."""
+    sums = {"first": data.design @ data.weights}
+    if not settings.gaussian or settings.wide:
+        return sums | {"second": jnp.square(data.design) @ data.weights}
+    products = gram(data.design, data.weights)
+    return sums | {"second": jnp.diagonal(products), "gram": products, "moments": data.design @ (data.weights * data.y)}
 
 
 def held_out(data: Data, positions: Array) -> Data:
@@ -115,15 +121,11 @@ def training(settings: Settings, data: Data, sums: Any, positions: Array, factor
     weights = data.weights.at[positions].set(0, mode="drop")
     total = weights.sum()
     weights = weights / total
-    products = moments = None
-    if sums is not None:
-        products, moments = jax.tree.map(
-            lambda whole, own: (whole - own) / total, sums, _sums(held_out(data, positions))
-        )
-    if products is not None and settings.intercept:
-        first, second = products[0], jnp.diagonal(products)
+    if sums is None:  # the differentiable route
+        sums = _sums(dataclasses.replace(settings, wide=True), data._replace(weights=weights))
     else:
-        first, second = data.design @ weights, jnp.square(data.design) @ weights
+        sums = jax.tree.map(lambda whole, own: (whole - own) / total, sums, _sums(settings, held_out(data, positions)))
+    first, second, products, moments = (sums.get(name) for name in ("first", "second", "gram", "moments"))
     # The subtraction leaves rounding in a column that is constant on the fold, which must not pass for variation.
     penalty = _penalty(settings, data, first, jnp.where(second > tolerance(1e-13), second, 0), factors, l1_ratio)
     start = jnp.zeros_like(first).at[0].set(data.level * (settings.intercept and not settings.gaussian))
@@ -149,34 +151,39 @@ def smooth_part(settings: Settings, data: Data, fold: Training, screened: bool) 
     def hessian(some: Array, others: Array, by_row: Any) -> Array:
         return (some * by_row[1]) @ others.T
 
-    outside = (lambda by_row: -(data.design @ by_row[0])) if screened else None
-    return Smooth(data.design, from_rows, hessian, outside, fold.size, settings.gaussian)
+    def descent(columns: Array, by_row: Any) -> Array:
+        return -(columns @ by_row[0].astype(columns.dtype))
+
+    return Smooth(data.design, from_rows, hessian, descent if screened else None, fold.size, settings.gaussian)
 
 
 @kernel("settings", "capacity")
 def _follow(
-    settings: Settings, data: Data, fold: Training, lams: Array, progress: Any, capacity: int, active: Array
+    settings: Settings, data: Data, fold: Training, lams: Array, progress: Any, capacity: int | None, active: Array
 ) -> Progress:
-    progress = Progress.at_start(fold.start, len(lams)) if progress is None else progress
-    smooth = smooth_part(settings, data, fold, capacity < len(fold.start))
-    return follow(smooth, fold.penalty, lams, tie(progress, (data, fold, lams)), capacity, active)
+    total = len(fold.start)
+    smooth = smooth_part(settings, data, fold, capacity is not None)
+    if progress is None or capacity is None:
+        progress = Progress.at_start(
+            WorkingSet.first(smooth, fold.penalty, fold.start, lams[0], capacity or total), len(lams), total
+        )
+    else:
+        progress = progress._replace(working=progress.working.grown(capacity, total))
+    return follow(smooth, fold.penalty, lams, tie(progress, (data, fold, lams)), active)
 
 
 def _iterated(settings: Settings, data: Data, fold: Training, lams: Array, active: Array) -> tuple[Array, Array]:
     """Take the general route. On concrete wide data the working set starts small and grows."""
     size, n = data.design.shape
-
-    def fitted(capacity: int) -> int:
-        return size if not settings.wide or size < capacity + 2 * SWAPS else capacity
-
-    usual = fitted(n + 4 * SWAPS if settings.mix == "lasso" else min(4 * n + 4 * SWAPS, MAX_WORKING_SET))
-    capacity = usual if is_traced(data, fold, lams) or not settings.wide else min(fitted(_FIRST_WORKING_SET), usual)
-    progress = _follow(settings, data, fold, lams, None, capacity, active)
-    while not is_traced(progress) and int(progress.done) < len(lams) and capacity < min(size, MAX_WORKING_SET):
-        grown = fitted(min(int(2.2 * capacity), MAX_WORKING_SET))
-        capacity = min(grown, usual) if capacity < usual else grown
+    usual = n + 4 * SWAPS if settings.mix == "lasso" else min(4 * n + 4 * SWAPS, MAX_WORKING_SET)
+    capacity = usual if is_traced(data, fold, lams) else min(_FIRST_WORKING_SET, usual)
+    if not settings.wide or size < capacity + 2 * SWAPS:
+        return _follow(settings, data, fold, lams, None, None, active)[:2]
+    progress, most = _follow(settings, data, fold, lams, None, capacity, active), min(size + 2 * SWAPS, MAX_WORKING_SET)
+    while not is_traced(progress) and int(progress.done) < len(lams) and capacity < most:
+        capacity = min(int(2.2 * capacity), usual if capacity < usual else most, most)
         progress = _follow(settings, data, fold, lams, progress, capacity, active)
-    return progress.coefs, progress.status
+    return progress[:2]
 
 
 @kernel("settings")
@@ -209,11 +216,11 @@ def in_row_space(settings: Settings, data: Data, fold: Training, free: tuple[int
         jnp.concatenate([fold.penalty.usable[own], keep]),
     )
     narrow = data._replace(design=design, weights=fold.weights)
-    sums = _sums(narrow) if settings.gaussian else (None, None)
+    sums = _sums(dataclasses.replace(settings, wide=False), narrow)
     start = jnp.concatenate([fold.start[own], jnp.zeros_like(values)])
     return (
         narrow,
-        Training(fold.weights, penalty, start, fold.size, *sums),
+        Training(fold.weights, penalty, start, fold.size, sums.get("gram"), sums.get("moments")),
         vectors.T * ratio(1.0 * keep, values * norms)[:, None],
     )
 
@@ -263,7 +270,10 @@ def with_derivatives(
             def operator(v: Array) -> Array:
                 return hessian_times(v) + v * ~active
 
-            return cg(operator, vector, tol=tolerance(1e-13), maxiter=20 * len(data.y))[0]
+            def solve(operator: Any, vector: Array) -> Array:
+                return cg(operator, vector, tol=tolerance(1e-13), maxiter=20 * len(data.y))[0]
+
+            return lax.custom_linear_solve(operator, vector, solve, symmetric=True)
 
         return implicit(condition, known, active, conjugate_gradients if settings.wide else None)
 

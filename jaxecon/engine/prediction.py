@@ -11,6 +11,7 @@ from jax import Array
 from jaxecon.data import columns
 from jaxecon.data.layout import Layout
 from jaxecon.data.matrix import MatrixCoding
+from jaxecon.data.records import pack_records
 from jaxecon.data.sample import PerRow, Sample
 from jaxecon.data.table import Table, is_table
 from jaxecon.engine.derived import estimates, over_batch, usable_coef
@@ -116,7 +117,10 @@ class Predictor:
 
     def rows_of(self, layout: Layout, designs: tuple[Any, ...], values: dict[str, Any]) -> Rows:
         """Pack what a prediction reads, given its designs and its per-row arguments."""
-        packed = {name: layout.pack(namespace(v)[0].broadcast_to(v, (layout.n,))) for name, v in values.items()}
+        packed = {
+            name: pack_records(layout, namespace(v)[0].broadcast_to(v, (layout.n,)), False)
+            for name, v in values.items()
+        }
         ones = layout.pack(np.ones(layout.n))
         return Rows(designs, None, ones, ones, packed.pop("offset", None), extra=packed)
 

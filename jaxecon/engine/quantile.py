@@ -17,12 +17,11 @@ from jaxecon.engine.least_squares import Linear, Solution
 from jaxecon.engine.optimum import Inferred, Optimum, infer
 from jaxecon.errors import Status
 from jaxecon.losses import check
-from jaxecon.numerics.control import kernel, ratio, tie
+from jaxecon.numerics.control import kernel, namespace, ratio, tie
 from jaxecon.numerics.linalg import complete, gram, inflation, inverse, inverse_root
 from jaxecon.numerics.parallel import map_on_cores
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import Rows, concatenate_rows, take, unblock
-from jaxecon.numerics.selection import weighted_quantile
 from jaxecon.solvers.interior import starting_basis
 from jaxecon.solvers.simplex import Program, simplex
 
@@ -97,8 +96,20 @@ def working_fit(solved: Solved, program: Program) -> tuple[Array, Array]:
     return theta, jnp.where(solved.ties | (program.weights == 0), 0, program.y - theta @ program.design)
 
 
-@kernel("intercept")
-def describe(solved: Solved, problem: Problem, rows: Rows | None, intercept: bool) -> Optimum:
+def null_objectives(taus: Any, program: Program, intercept: bool) -> Any:
+    """Return the least loss without regressors at each tau, all from one sort."""
+    xp, taus, y, weights = namespace(taus, program.y, program.weights)
+    if not intercept:
+        return (taus * xp.maximum(y, 0).dot(weights)) + (1 - taus) * xp.maximum(-y, 0).dot(weights)
+    order = xp.argsort(y)
+    y, weights = y[order] - y[weights.argmax()], weights[order]
+    mass, moment = xp.cumsum(weights), xp.cumsum(weights * y)
+    place = xp.minimum(xp.searchsorted(mass, taus * mass[-1]), len(y) - 1)
+    return taus * (moment[-1] - y[place] * mass[-1]) - (moment[place] - y[place] * mass[place])
+
+
+@kernel()
+def describe(solved: Solved, null_objective: Any, problem: Problem, rows: Rows | None) -> Optimum:
     """Return the estimate with its fit statistics. Given the raw `rows`, it is solved from them to the last digit."""
     program, tau = problem.program, solved.tau
     theta, resid = working_fit(solved, program)
@@ -107,8 +118,6 @@ def describe(solved: Solved, problem: Problem, rows: Rows | None, intercept: boo
         interpolated = take(rows.less_offset(), solved.basis)
         coef = _through(interpolated.X[0], interpolated.y, program.pinned)
     objective = check(0.0, resid, tau) @ program.weights
-    level = weighted_quantile(program.y, program.weights, tau * program.weights.sum()) if intercept else 0.0
-    null_objective = check(level, program.y, tau) @ program.weights
     return Optimum(
         scorer=None,
         theta=theta,

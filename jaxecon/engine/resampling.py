@@ -18,6 +18,7 @@ from jaxecon.engine.search import search
 from jaxecon.errors import Status
 from jaxecon.numerics.control import kernel, ratio
 from jaxecon.numerics.linalg import gram
+from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import Rows, map_rows
 from jaxecon.results.display import pytree, static
 from jaxecon.results.fit import Fit
@@ -90,19 +91,21 @@ class IndexRefit:
         )
         # When a resample loses a column, those that it depended on change their meaning.
         assert found.loss.basis is not None
-        lost = (found.loss.basis.null != 0).any(1) & (found.independent != self.spanned).any()
+        null = found.loss.basis.null * (found.independent != self.spanned).any()
         if self.to_coef is None:
             involved = (
                 jax.jacfwd(self.loss.model.natural)(found.loss.to_raw(rows) @ found.minimum.theta, self.scale) != 0
             )
-            optimum = dataclasses.replace(optimum, unbounded=optimum.unbounded | (involved & lost).any(1))
+            optimum = dataclasses.replace(optimum, unbounded=optimum.unbounded | (involved & (null != 0).any(1)).any(1))
         else:
             optimum = dataclasses.replace(
                 optimum,
                 coef=self.base + self.to_coef @ optimum.coef,
                 to_coef=self.to_coef @ optimum.to_coef,
                 collinear=jnp.zeros(len(self.to_coef), bool),
-                unbounded=((self.to_coef != 0) & lost).any(1),
+                unbounded=(
+                    jnp.abs(self.to_coef @ null) > tolerance(1e-7) * (jnp.abs(self.to_coef) @ jnp.abs(null))
+                ).any(1),
                 facts={"rss": 2 * optimum.objective},
                 slopes=None,
             )
@@ -151,7 +154,7 @@ class QuantileRefit:
 
         def at(pair: tuple[Array, Array]) -> tuple[Array, Array]:
             solved = quantile.solve(pair[0], problem._replace(start=pair[1]))
-            optimum = quantile.describe(solved, problem, None, False)
+            optimum = quantile.describe(solved, 0.0, problem, None)
             curvature = quantile.hessian(solved, problem, "kernel", 0)
             fields = quantile.covariance(
                 solved, optimum, curvature, scored, plan if hasattr(plan, "groupings") else None, 0
@@ -171,7 +174,14 @@ def _on_residuals(rows: Rows, optimum: Optimum) -> IndexRefit:
     design, resid = map_rows(parts, rows)
     rows, zeros = Rows((design,), resid, rows.weights, rows.counts), jnp.zeros_like(optimum.theta)
     return IndexRefit(
-        rows, IndexLoss(Linear(), (None,)), zeros, None, optimum.keep, optimum.coef, optimum.to_coef, (False,)
+        rows,
+        IndexLoss(Linear(), (zeros if len(zeros) > 1 else None,)),
+        zeros,
+        None,
+        optimum.keep,
+        optimum.coef,
+        optimum.to_coef,
+        (False,),
     )
 
 

@@ -327,6 +327,8 @@ def _average(
     def term(block: Rows) -> tuple[Array, Array, Array]:
         weights = block.weights[None] if block.y is None else block.weights * (block.y == jnp.arange(count)[:, None])
 
+        block = block._replace(X=tuple(jnp.where(block.weights > 0, X, 0) for X in block.X))
+
         def totals(coef: Array) -> tuple[Array, Array]:
             values = _row_effects(model, predict, logged, coef, null, block)
             total = against(jnp.where(block.weights > 0, values, 0), weights)

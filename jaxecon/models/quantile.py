@@ -54,7 +54,8 @@ def quantile(X: Any, y: Any = None, *, tau: Any = 0.5, **options: Unpack[LinearO
     length = min(bucket(max(sample.n, 1024), 8 if sample.n > 1024 else 1), layout.blocks * layout.size)
     problem = engine.prepare(rows, mean_fit, valid, length)
     solved = engine.over_taus(engine.solve, taus, (problem,))
-    optimum = engine.over_taus(functools.partial(engine.describe, intercept=coding.intercept), solved, (problem, rows))
+    nulls = engine.null_objectives(taus, problem.program, coding.intercept)
+    optimum = engine.over_taus(lambda one, *shared: engine.describe(*one, *shared), (solved, nulls), (problem, rows))
 
     predictor = QuantilePredictor.of(least_squares.Linear(), sample)
     info = Info(

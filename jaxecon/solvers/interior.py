@@ -26,7 +26,7 @@ class _Point(NamedTuple):
 
 
 def interior_point(
-    design: Array, y: Array, tau: Array, free: Array, start: Array, active: Array | bool
+    design: Array, y: Array, tau: Array, free: Array, start: Array, active: Array | bool, steps: int = _MAX_STEPS
 ) -> tuple[Array, Array]:
     """Minimize the unweighted check loss roughly. Return the coefficients and each row's claim to be interpolated."""
     pairs, present = column_pairs(design), jnp.any(design != 0, axis=0)
@@ -41,7 +41,7 @@ def interior_point(
     def unfinished(point: _Point) -> Array:
         undecided = ((jnp.minimum(point.dual, point.slack) > 0.02 * tau * (1 - tau)) & present).sum()
         open_gap = gap(point) > tolerance(1e-11) * (tau * point.above + (1 - tau) * point.below).sum()
-        return active & (undecided > free.sum()) & open_gap & (point.steps < _MAX_STEPS)
+        return active & (undecided > free.sum()) & open_gap & (point.steps < steps)
 
     def step(point: _Point) -> _Point:
         _, dual, slack, above, below, _ = point
@@ -154,7 +154,7 @@ def _screened_basis(program: Program, tau: Array, start: Array, kept: int, activ
             sides = rest * (state.resid >= 0), rest * (state.resid < 0)
             small = jnp.concatenate([small, jnp.stack([design @ side for side in sides], 1)], 1)
             outcome = jnp.concatenate([outcome, jnp.stack([y @ side for side in sides])])
-        theta, claims = interior_point(small, outcome, tau, ~pinned, state.theta, active)
+        theta, claims = interior_point(small, outcome, tau, ~pinned, state.theta, active, _MAX_STEPS if merged else 6)
         return theta, claims[:kept] * scale**2
 
     spread = (jnp.arange(kept) * (n / kept) + jnp.arange(kept) * 0.618034 % 1 * (n // kept)).astype(jnp.int32)
