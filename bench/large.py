@@ -24,8 +24,9 @@ def pyfixest(formula, data, vcov, read="coef"):
 
 
 def fixest(X, y, vcov, **more):
-    build = "if (!exists('d')) d <<- data.frame(y, X, " + ", ".join([*more, "check.names = TRUE"]) + ")"
-    call = f"{build}; se(feols(y ~ X.[1:{X.shape[1]}], d, vcov = {vcov}, nthreads = parallel::detectCores()))"
+    build = "if (!exists('frame_')) frame_ <<- data.frame(y, X, " + ", ".join([*more, "check.names = TRUE"]) + ")"
+    terms = "X" if X.shape[1] == 1 else f"X.[1:{X.shape[1]}]"
+    call = f"{build}; se(feols(y ~ {terms}, frame_, vcov = {vcov}, nthreads = parallel::detectCores()))"
     return R("fixest", call, {"X": X, "y": y, **more})
 
 

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import close, python
+from support import close, output, python
 
 import jaxecon as je
 
@@ -84,6 +84,16 @@ def test_compiles_once_for_each_shape_and_sees_changed_globals():
     assert not any(compiles)
     state["shift"] = 10.0
     close(je.simulate(experiment, 50, grid=grid).at(n=3, scale=2).draws, first + 10)
+
+
+def test_large_factorizations_in_many_threads_finish():
+    code = """
+import jax.numpy as jnp, jaxecon as je
+for size in (None, 64):
+    experiment = lambda key: jnp.linalg.qr(je.random.normal(key, (300, 20)), mode="r")[0, 0] ** 2
+    print(je.simulate(experiment, 5000, batch_size=size).draws.mean())
+"""
+    close(output(code, JAX_NUM_CPU_DEVICES="1").split(), [300, 300], 0.01)
 
 
 def test_progress_bar(capsys):

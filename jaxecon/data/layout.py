@@ -58,6 +58,11 @@ class Layout(NamedTuple):
             return Layout(n, 1, n)
         return Layout(n, 1, bucket(max(n, 1024)) if columns <= 48 else bucket(n, 8))
 
+    def run_length(self, least: int) -> int:
+        """Return a length for the rows laid end to end: less padded than the blocks, and still one of few."""
+        length = bucket(max(self.n, least), 8)
+        return min(length if self.blocks == 1 else -(-length // self.size) * self.size, self.blocks * self.size)
+
     def pack(self, values: Any, dtype: Any = None) -> Any:
         """Turn `(..., n)` values into `(blocks, ..., size)`."""
         dtype = dtype or real()

@@ -103,6 +103,7 @@ def _fit_without_penalized(problem: Problem, fold: Training, traced: bool) -> Ar
         return fold.start
     data = problem.data._replace(center=problem.data.center[own], scale=problem.data.scale[own])
     data = data._replace(design=problem.data.design[own] * (problem.factors[own] == 0)[:, None])
+    data = data._replace(rough=lax.stop_gradient(data.design).astype(jnp.float32))
     settings = dataclasses.replace(problem.settings, mix="net", wide=problem.settings.wide and problem.free is None)
     small = Problem(data, None, problem.factors[own], jnp.ones_like(problem.l1_ratio), settings, ())
     lams = jnp.ones(1, fold.start.dtype) * tolerance(1e-6) * lax.stop_gradient(fold.size)
@@ -147,7 +148,7 @@ def solve_path(problem: Problem, lams: Array, folds: Any) -> Solved:
         found = jax.vmap(_solve_and_score, (0, None, None))(positions, problem, lams)
     else:
         found = map_on_cores(_solve_and_score, positions, (problem, lams))
-    return _pool_folds(problem, *found)
+    return _pool_folds(problem, found[0][0], *found[1:])
 
 
 @kernel()
@@ -164,7 +165,7 @@ def _pooled(errors: Array, weights: Array) -> tuple[Array, Array]:
 @kernel()
 def _pool_folds(problem: Problem, coefs: Array, status: Array, errors: Array, weights: Array) -> Solved:
     worst = jnp.where(status[0] == Status.OK, status.max(0), status[0])
-    solved = _finish(problem, coefs[0], status[0], _pooled(errors[1:], weights[1:]))
+    solved = _finish(problem, coefs, status[0], _pooled(errors[1:], weights[1:]))
     return solved._replace(status=jnp.where(problem.data.valid, worst, solved.status))
 
 

@@ -24,7 +24,7 @@ from jaxecon.solvers.ridge import Pencil
 from jaxecon.solvers.working_set import SWAPS, Penalty, Smooth, WorkingSet
 
 MAX_WORKING_SET = 6000
-_FIRST_WORKING_SET = 160
+_FIRST_WORKING_SET = 176
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Data(NamedTuple):
     scale: Array
     level: Array  # what a Gaussian outcome was centered by
     valid: Array
+    rough: Any = None  # a wide design in float32
 
 
 class Training(NamedTuple):
@@ -72,7 +73,7 @@ def prepare(settings: Settings, rows: Rows, length: int) -> tuple[Data, Any]:
     frozen, total = lax.stop_gradient(rows), lax.stop_gradient(rows.weights.sum())
     center = sum_rows(lambda block: block.X[0] @ block.weights, frozen) / total * settings.intercept
     center = center.at[0].set(0)
-    squares = sum_rows(lambda block: jnp.square(block.X[0] - center[:, None]) @ block.weights, frozen) / total
+    squares = sum_rows(lambda block: (jnp.square(block.X[0] - center[:, None]) * block.weights).sum(1), frozen) / total
     varies = squares > tolerance(1e-28) * center**2
     scale = jnp.where(varies, jnp.sqrt(squares), 1)
     design = concatenate_rows(lambda block: (block.X[0] - center[:, None]) * (varies / scale)[:, None], rows, length)
@@ -86,6 +87,8 @@ def prepare(settings: Settings, rows: Rows, length: int) -> tuple[Data, Any]:
     y, weights = unblock(rows.y - level * settings.gaussian, length), unblock(rows.weights, length)
     offset = jnp.zeros_like(y) if rows.offset is None else unblock(rows.offset, length)
     data = Data(design, y, weights, offset, center, scale, level, is_valid(rows) & supported & jnp.isfinite(level))
+    if settings.wide and settings.mix != "ridge":
+        data = data._replace(rough=lax.stop_gradient(design).astype(jnp.float32))
     return data, _sums(settings, lax.stop_gradient(data))
 
 
@@ -93,7 +96,7 @@ def _sums(settings: Settings, data: Data) -> dict[str, Array]:
     """Return the columns' first and second moments and, for a narrow Gaussian problem, the normal equations."""
     sums = {"first": data.design @ data.weights}
     if not settings.gaussian or settings.wide:
-        return sums | {"second": jnp.square(data.design) @ data.weights}
+        return sums | {"second": (jnp.square(data.design) * data.weights).sum(1)}
     products = gram(data.design, data.weights)
     return sums | {"second": jnp.diagonal(products), "gram": products, "moments": data.design @ (data.weights * data.y)}
 
@@ -140,7 +143,7 @@ def smooth_part(settings: Settings, data: Data, fold: Training, screened: bool) 
             descent = fold.moments - products @ coef
             return -coef @ (fold.moments + descent) / 2, descent, ()
 
-        return Smooth(fold.gram, from_sums, lambda products, *_: products, None, fold.size, True)
+        return Smooth(fold.gram, from_sums, lambda products, *_: products, None, None, fold.size, True)
 
     def from_rows(design: Array, coef: Array) -> tuple[Array, Array, Any]:
         index = (coef @ design + data.offset)[None]
@@ -154,7 +157,9 @@ def smooth_part(settings: Settings, data: Data, fold: Training, screened: bool) 
     def descent(columns: Array, by_row: Any) -> Array:
         return -(columns @ by_row[0].astype(columns.dtype))
 
-    return Smooth(data.design, from_rows, hessian, descent if screened else None, fold.size, settings.gaussian)
+    return Smooth(
+        data.design, from_rows, hessian, descent if screened else None, data.rough, fold.size, settings.gaussian
+    )
 
 
 @kernel("settings", "capacity")
@@ -175,7 +180,7 @@ def _follow(
 def _iterated(settings: Settings, data: Data, fold: Training, lams: Array, active: Array) -> tuple[Array, Array]:
     """Take the general route. On concrete wide data the working set starts small and grows."""
     size, n = data.design.shape
-    usual = n + 4 * SWAPS if settings.mix == "lasso" else min(4 * n + 4 * SWAPS, MAX_WORKING_SET)
+    usual = n + 3 * SWAPS if settings.mix == "lasso" else min(4 * n + 3 * SWAPS, MAX_WORKING_SET)
     capacity = usual if is_traced(data, fold, lams) else min(_FIRST_WORKING_SET, usual)
     if not settings.wide or size < capacity + 2 * SWAPS:
         return _follow(settings, data, fold, lams, None, None, active)[:2]

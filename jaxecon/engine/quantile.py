@@ -1,6 +1,7 @@
 """Quantile regression: the exact fit at one tau, and its covariance."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,13 +18,16 @@ from jaxecon.engine.least_squares import Linear, Solution
 from jaxecon.engine.optimum import Inferred, Optimum, infer
 from jaxecon.errors import Status
 from jaxecon.losses import check
-from jaxecon.numerics.control import kernel, namespace, ratio, tie
+from jaxecon.numerics.control import is_traced, kernel, namespace, ratio, tie
 from jaxecon.numerics.linalg import complete, gram, inflation, inverse, inverse_root
 from jaxecon.numerics.parallel import map_on_cores
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import Rows, concatenate_rows, take, unblock
-from jaxecon.solvers.interior import starting_basis
+from jaxecon.solvers.interior import screens, starting_basis
 from jaxecon.solvers.simplex import Program, simplex
+
+_STRIDE = 5
+_GROUP = 5
 
 
 class Problem(NamedTuple):
@@ -45,6 +49,7 @@ class Solved(NamedTuple):
     ties: Array
     status: Array
     pivots: Array
+    theta: Array  # without derivatives
 
 
 def over_taus(function: Callable[..., Any], batched: Any, shared: Any) -> Any:
@@ -52,6 +57,24 @@ def over_taus(function: Callable[..., Any], batched: Any, shared: Any) -> Any:
     if np.ndim(jax.tree.leaves(batched)[0]) == 0:
         return function(batched, *shared)
     return map_on_cores(function, batched, shared)
+
+
+def over_groups(function: Callable[..., Any], batched: Any, shared: Any) -> Any:
+    """Do as `over_taus` for a function of a few taus at once, which lets them share their passes over the rows."""
+    shape = np.shape(jax.tree.leaves(batched)[0])
+    size = min(math.prod(shape), _GROUP)
+    _, batched = namespace(batched)
+    positions = np.minimum(np.arange(-(-math.prod(shape) // size) * size), math.prod(shape) - 1).reshape(-1, size)
+    groups = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[len(shape) :])[positions], batched)
+    if len(positions) == 1:
+        found = jax.tree.map(
+            lambda leaf: leaf[None], namespace(function(jax.tree.map(lambda leaf: leaf[0], groups), *shared))[1]
+        )
+    else:
+        found = map_on_cores(function, groups, shared)
+    return jax.tree.map(
+        lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[: math.prod(shape)].reshape(shape + leaf.shape[2:]), found
+    )
 
 
 @kernel("length")
@@ -69,19 +92,38 @@ def prepare(rows: Rows, mean_fit: Solution, valid: Array, length: int) -> Proble
     return Problem(program, counts, loss.to_raw(rows) @ root, meat, mean_fit.theta @ mean_fit.hessian @ root, valid)
 
 
-def _solve(program: Program, tau: Array, start: Array, valid: Array) -> Solved:
+def _solve(program: Program, tau: Array, start: Array, valid: Array, near: Array | bool = False) -> Solved:
     program, fixed, start = lax.stop_gradient((program, tie(tau, program), start))
     valid = valid & (fixed > 0) & (fixed < 1)
-    vertex = simplex(program, fixed, starting_basis(program, fixed, start, valid), valid)
+    vertex = simplex(program, fixed, starting_basis(program, fixed, start, valid, near), valid)
     certified = (vertex.violations.max() == 0) & jnp.isfinite(vertex.theta.sum())
     status = jnp.where(valid, jnp.where(certified, int(Status.OK), int(Status.MAX_ITER)), int(Status.BAD_INPUT))
-    return Solved(tau, vertex.basis, vertex.resid == 0, status, vertex.pivots)
+    return Solved(tau, vertex.basis, vertex.resid == 0, status, vertex.pivots, vertex.theta)
 
 
 @kernel()
 def solve(tau: Array, problem: Problem) -> Solved:
     """Find and certify the optimal vertex."""
     return _solve(problem.program, tau, problem.start, problem.valid)
+
+
+@kernel()
+def _solve_from(guess: tuple[Array, Array, Array], problem: Problem) -> Solved:
+    return _solve(problem.program, guess[0], guess[1], problem.valid, guess[2])
+
+
+def solve_all(taus: Any, problem: Problem) -> Solved:
+    """Solve at every tau. On a fine grid over many rows, most start between their neighbors' solutions."""
+    if np.size(taus) < 3 * _STRIDE or is_traced(taus, problem) or not screens(*problem.program.design.shape):
+        return over_taus(solve, taus, (problem,))
+    order = np.argsort(taus)
+    first = order[np.union1d(np.arange(0, len(taus), _STRIDE), len(taus) - 1)]
+    rest = np.setdiff1d(order, first)
+    cold = (taus[first], np.tile(problem.start, (len(first), 1)), np.zeros(len(first), bool))
+    anchors = map_on_cores(_solve_from, cold, (problem,))
+    between = np.column_stack([np.interp(taus[rest], taus[first], theta) for theta in anchors.theta.T])
+    others = map_on_cores(_solve_from, (taus[rest], between.astype(taus.dtype), np.ones(len(rest), bool)), (problem,))
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[np.argsort(np.r_[first, rest])], anchors, others)
 
 
 def _through(design: Array, y: Array, pinned: Array) -> Array:
@@ -139,11 +181,22 @@ def describe(solved: Solved, null_objective: Any, problem: Problem, rows: Rows |
 
 
 @kernel()
-def _kernel_hessian(solved: Solved, problem: Problem) -> Array:
+def describe_group(group: tuple[Solved, Array], problem: Problem, rows: Rows) -> Optimum:
+    return lax.map(lambda one: describe(*one, problem, rows), group)
+
+
+def _kernel_weights(solved: Solved, problem: Problem) -> Array:
     program = problem.program
     precision = ratio(program.weights, problem.counts)
     density = sparsity.kernel_density(precision * working_fit(solved, program)[1], problem.counts, solved.tau)
-    return gram(program.design, density * precision * program.weights)
+    return density * precision * program.weights
+
+
+@kernel()
+def kernel_hessians(group: Solved, problem: Problem) -> Array:
+    """Return Powell's Hessian for each of a few taus."""
+    weights = lax.map(lambda solved: _kernel_weights(solved, problem), group)
+    return jax.vmap(gram, (None, 0))(problem.program.design, weights)
 
 
 @kernel()
@@ -178,7 +231,11 @@ def hessian(solved: Solved, problem: Problem, kind: str, room: int) -> Array:
     """Return `sum f x x'` under one estimate of the density `f`."""
     if kind == "nid":
         return _difference_hessian(*(solve(tau, problem) for tau in _neighbors(solved.tau, problem)), problem)
-    return _constant_hessian(solved, problem, room) if kind == "iid" else _kernel_hessian(solved, problem)
+    return (
+        _constant_hessian(solved, problem, room)
+        if kind == "iid"
+        else gram(problem.program.design, _kernel_weights(solved, problem))
+    )
 
 
 def regular_inverse(matrix: Array, keep: Array) -> tuple[Array, Array]:
@@ -226,3 +283,8 @@ def covariance(
     clustered = None if plan is None else on_one_run(plan, len(problem.counts))
     estimator = _QuantileCovariance(solved.tau * (1 - solved.tau) * problem.meat, regular, clustered)
     return infer(estimator, rows, dataclasses.replace(optimum, scorer=scorer, bread=bread), n_dropped, False)
+
+
+@kernel()
+def covariance_group(group: tuple[Solved, Optimum, Array], *shared: Any) -> Inferred:
+    return lax.map(lambda one: covariance(*one, *shared), group)

@@ -1,12 +1,13 @@
 """Decide whether a likelihood has a finite maximum, and find the rows that prevent one."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxecon.engine.index_loss import IndexLoss
 from jaxecon.engine.indices import row_derivatives, row_slopes
 from jaxecon.numerics.basis import departure, orthogonalize, triangular_factor
-from jaxecon.numerics.control import kernel, ratio
+from jaxecon.numerics.control import kernel, rarely, ratio
 from jaxecon.numerics.rows import Rows, map_rows, unblock
 from jaxecon.solvers.cone import one_sided
 
@@ -34,12 +35,16 @@ def still_drifting(loss: IndexLoss, theta: Array, step: Array, rows: Rows) -> Ar
     if loss.basis is None:  # this test needs few digits, so it can spare itself the centering
         theta, step, loss = loss.shear(rows) @ theta, loss.shear(rows) @ step, loss.uncentered()
 
-    def drifts(block: Rows) -> Array:
-        gaps, pull, slopes, curvatures = gap_derivatives(loss, theta, block)
-        change = loss.gaps(loss.view(block).at(theta + step), block) - gaps
-        return ((pull != 0) & (jnp.abs(curvatures * change) > 0.25 * jnp.abs(slopes))).any()
+    def change(block: Rows) -> Array:
+        return jax.jvp(lambda theta: loss.gaps(loss.view(block).at(theta), block), (theta,), (step,))[1]
 
-    return map_rows(drifts, rows).any()
+    def drifts(block: Rows) -> Array:
+        _, pull, slopes, curvatures = gap_derivatives(loss, theta, block)
+        return ((pull != 0) & (jnp.abs(curvatures * change(block)) > 0.25 * jnp.abs(slopes))).any()
+
+    # In a tail that has not underflowed, curvature over slope is below 750, so a short step needs no closer look.
+    longest = map_rows(lambda block: (jnp.abs(change(block)) * (block.weights > 0)).max(), rows).max()
+    return rarely(longest > 0.25 / 750, lambda rows: map_rows(drifts, rows).any(), rows, jnp.asarray(False))
 
 
 @kernel()

@@ -17,7 +17,7 @@ from jaxecon.engine.derived import require_fit
 from jaxecon.engine.resampling import Draw, refitter
 from jaxecon.errors import InputError, Status, choose, warn, whole_number
 from jaxecon.numerics.control import is_traced, kernel, namespace, ratio
-from jaxecon.numerics.parallel import map_on_cores
+from jaxecon.numerics.parallel import concurrent_lanes, map_on_cores
 from jaxecon.numerics.rows import Rows, mean, unblock
 from jaxecon.results.bootstrap import Bootstrap
 from jaxecon.results.display import pytree, static
@@ -120,6 +120,11 @@ def _chunk(first: Array, resampler: _Resampler, size: int, batch: int, part: int
     return lax.map(one, first + jnp.arange(size), batch_size=batch)
 
 
+@functools.lru_cache(maxsize=32)
+def _is_concurrent(jaxpr: Any) -> bool:
+    return concurrent_lanes(jaxpr) > 0
+
+
 @kernel()
 def _own_errors(resampler: _Resampler) -> Array:
     return resampler.refit(Draw(jnp.ones_like(resampler.refit.rows.weights)), resampler.plan)[1]
@@ -135,11 +140,9 @@ class _Details:
         """Return every draw's coefficients (part 0) or standard errors (part 1), as `(..., reps, k)`."""
         batch = min(max(_BATCH_ENTRIES // self.resampler.refit.rows.weights.size, 1), 64)
         size = batch * _BATCHES_PER_CALL
-        chunks = map_on_cores(
-            functools.partial(_chunk, size=size, batch=batch, part=part),
-            np.arange(0, self.reps, size),
-            (self.resampler,),
-        )
+        chunk, firsts = functools.partial(_chunk, size=size, batch=batch, part=part), np.arange(0, self.reps, size)
+        traced = None if is_traced(self.resampler) else _chunk.trace(firsts[0], self.resampler, **chunk.keywords)  # type: ignore[attr-defined]
+        chunks = map_on_cores(chunk, firsts, (self.resampler,), traced is None or _is_concurrent(traced.jaxpr.jaxpr))
         return namespace(chunks)[0].moveaxis(chunks.reshape(-1, *chunks.shape[2:])[: self.reps], 0, -2)
 
     @functools.cached_property

@@ -1,10 +1,11 @@
 """Losses for ordered and nominal outcomes."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxecon.numerics.logarithm import log
-from jaxecon.numerics.special import log1mexp, log_normal_cdf, softplus
+from jaxecon.numerics.special import LOG_ROOT_2PI, log1mexp, log_normal_cdf, softplus
 
 _FAR = 800.0  # exp(-800) is zero
 
@@ -24,13 +25,24 @@ def logistic_interval(lower: Array, upper: Array) -> Array:
 
 def normal_interval(lower: Array, upper: Array) -> Array:
     """Return `-log P(lower < e <= upper)` for a standard normal `e`, as in ordered probit and interval regression."""
-    lower, upper = _finite(lower, upper)
+    return _normal_interval(*_finite(lower, upper))
+
+
+@jax.custom_jvp
+def _normal_interval(lower: Array, upper: Array) -> Array:
     mirrored = lower + upper > 0  # the lower tail is the one with small numbers
     whole, part = (
         log_normal_cdf(jnp.where(mirrored, -lower, upper)),
         log_normal_cdf(jnp.where(mirrored, -upper, lower)),
     )
     return -whole - log1mexp(whole - part)
+
+
+@_normal_interval.defjvp
+def _normal_interval_jvp(ends: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    loss = _normal_interval(*ends)
+    low, high = (jnp.exp(loss - end * end / 2 - LOG_ROOT_2PI) for end in ends)
+    return loss, low * tangents[0] - high * tangents[1]
 
 
 def choice(advantages: Array, rival: Array) -> Array:

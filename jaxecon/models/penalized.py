@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxecon.data import columns, outcomes
 from jaxecon.data.folds import assign_folds
-from jaxecon.data.layout import bucket
 from jaxecon.data.sample import PerRow, Sample
 from jaxecon.engine import paths, penalized
 from jaxecon.engine.least_squares import Linear
@@ -71,7 +70,7 @@ def elastic_net(X: Any, y: Any = None, *, l1_ratio: Any = 0.5, **options: Unpack
     response, sample = _outcome(family, sample)
     rows = sample.rows(response)
     rows = rows._replace(weights=tie(rows.weights, (rows, lam, l1_ratio, factors)))
-    length = min(bucket(sample.n, 8) if sample.n > 256 else 256, rows.weights.size)
+    length = sample.layout.run_length(256)
     data, sums = penalized.prepare(settings, rows, length)
     free = None if is_traced(factors) else tuple(np.flatnonzero(factors == 0).tolist())
     problem = paths.Problem(data, sums, factors, l1_ratio, settings, free)

@@ -51,11 +51,11 @@ def quantile(X: Any, y: Any = None, *, tau: Any = 0.5, **options: Unpack[LinearO
     rows = rows._replace(weights=tie(rows.weights, (rows, taus)))
 
     mean_fit, valid = least_squares.solve(rows)
-    length = min(bucket(max(sample.n, 1024), 8 if sample.n > 1024 else 1), layout.blocks * layout.size)
+    length = layout.run_length(1024)
     problem = engine.prepare(rows, mean_fit, valid, length)
-    solved = engine.over_taus(engine.solve, taus, (problem,))
+    solved = engine.solve_all(taus, problem)
     nulls = engine.null_objectives(taus, problem.program, coding.intercept)
-    optimum = engine.over_taus(lambda one, *shared: engine.describe(*one, *shared), (solved, nulls), (problem, rows))
+    optimum = engine.over_groups(engine.describe_group, (solved, nulls), (problem, rows))
 
     predictor = QuantilePredictor.of(least_squares.Linear(), sample)
     info = Info(
@@ -103,6 +103,8 @@ class QuantileSource(Source):
 
     def hessians(self, kind: str) -> Any:
         """Return each tau's Hessian under the named estimate of the density."""
+        if kind == "kernel":
+            return engine.over_groups(engine.kernel_hessians, self.solved, (self.problem,))
         return engine.over_taus(
             functools.partial(engine.hessian, kind=kind, room=self._room(kind)), self.solved, (self.problem,)
         )
@@ -122,7 +124,7 @@ class QuantileSource(Source):
             raise InputError(f"Quantile regression has no leverages for {plan.kind}. Use CR1, or je.bootstrap.")
         batched = self.solved, self.optimum, self.hessians("kernel" if clustered else plan.kind)
         shared = self.problem, plan if clustered else None, self.sample.n_dropped
-        inferred = engine.over_taus(lambda one, *shared: engine.covariance(*one, *shared), batched, shared)
+        inferred = engine.over_groups(engine.covariance_group, batched, shared)
         return inferred if is_traced(inferred) else jax.device_put(inferred)
 
     def split(self, fit: Fit) -> Iterator[Fit]:

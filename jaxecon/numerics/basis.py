@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxecon.numerics.control import ratio, tie
 from jaxecon.numerics.linalg import complete
+from jaxecon.numerics.parallel import lane_by_lane
 from jaxecon.numerics.precision import real, tolerance
 from jaxecon.numerics.rows import Rows, fold_rows, sum_rows
 
@@ -47,7 +48,8 @@ def triangular_factor(columns: Callable[[Rows], Array], size: int, rows: Rows) -
     """Return `R` of the Householder QR of the `(size, rows)` columns, one block at a time."""
 
     def absorb(factor: Array, block: Rows) -> Array:
-        return jnp.linalg.qr(jnp.concatenate([factor.T, columns(block)], axis=1).T, mode="r")
+        stacked = jnp.concatenate([factor.T, columns(block)], axis=1)
+        return lane_by_lane(lambda matrix: jnp.linalg.qr(matrix.T, mode="r"))(stacked)
 
     return fold_rows(absorb, jnp.zeros((size, size), real()), rows)
 

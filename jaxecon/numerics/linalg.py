@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxecon.numerics.control import ratio
+from jaxecon.numerics.control import ratio, tie
 from jaxecon.numerics.precision import tolerance
 
+_LONG, _PIECE = 2**15, 2048
 _NARROW = 12
 _VERY_NARROW = 8  # where even a product for each column beats the matrix product
 
@@ -33,12 +34,32 @@ def column_pairs(design: Array) -> Array | None:
 
 def gram(design: Array, weights: Array, pairs: Array | None = None) -> Array:
     """Return `X'WX` for each `(..., rows)` vector of weights. A loop can pass the design's `column_pairs`."""
+    if (
+        pairs is None
+        and weights.ndim == 1
+        and len(weights) > _LONG
+        and len(weights) % _PIECE == 0
+        and jax.default_backend() == "cpu"
+    ):
+        return _in_pieces(design, weights)
     if pairs is None and weights.ndim == 1 and len(design) <= _VERY_NARROW:
         return jnp.stack([design @ (column * weights) for column in design])
     pairs = column_pairs(design) if pairs is None and weights.ndim > 1 else pairs
     if pairs is None:
         return against(design, design * weights[..., None, :])
     return from_triangle(against(pairs, weights), len(design))
+
+
+def _in_pieces(design: Array, weights: Array) -> Array:
+    """Sum `gram` over runs of rows, which spares a weighted copy of the design."""
+
+    def add(piece: Array, total: Array) -> Array:
+        columns, own = (lax.dynamic_slice_in_dim(part, piece * _PIECE, _PIECE, -1) for part in (design, weights))
+        return total + gram(columns, own, column_pairs(columns))
+
+    return lax.fori_loop(
+        0, len(weights) // _PIECE, add, tie(jnp.zeros((len(design),) * 2, design.dtype), (design, weights))
+    )
 
 
 def from_triangle(entries: Array, size: int) -> Array:

@@ -14,11 +14,13 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from jaxecon.numerics.parallel import cores
+from jaxecon.numerics.parallel import concurrent_lanes, cores
 from jaxecon.numerics.staging import Program, Staged
 
 _CPU_BATCH_BYTES = 2**21  # the largest array of a batch, so that its working set stays in cache
 _ACCELERATOR_SHARE = 64  # of the device's memory, leaving room for the other temporaries
+# The threads already fill the cores, so no operation is split among them.
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 _CHUNK_BYTES = 2**22
 _CHUNK_SECONDS = 0.05  # long enough to hide dispatch, short enough to stop promptly
 
@@ -28,13 +30,19 @@ def replication_key(seed_key: Array, index: Any) -> Array:
     return jax.random.fold_in(seed_key, index)
 
 
+@functools.lru_cache(maxsize=64)
 def default_batch_size(program: Program, device: Any) -> int:
     """Batch as many replications as keep the largest array in a CPU's cache, or well within a GPU's memory."""
     if device.platform == "cpu":
-        budget, most = _CPU_BATCH_BYTES, 256
+        budget, most = _CPU_BATCH_BYTES, min(_concurrent_lanes(program) or 256, 256)
     else:
         budget, most = device.memory_stats()["bytes_limit"] // _ACCELERATOR_SHARE, 2**16
     return min(2 ** max((budget // _largest_array(program.jaxpr)).bit_length() - 1, 0), most)
+
+
+@functools.lru_cache(maxsize=64)
+def _concurrent_lanes(program: Program) -> int:
+    return concurrent_lanes(program.jaxpr)
 
 
 def _largest_array(jaxpr: Any) -> int:
@@ -65,7 +73,7 @@ def _compiler(structure: Any, shapes: tuple[Any, ...], size: int, device: Any) -
     """Lower here, under the caller's JAX settings; return the slow step that remains, for any thread to run."""
     sharding = jax.sharding.SingleDeviceSharding(device)
     inputs = structure.unflatten([jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape, dtype in shapes])
-    options = {"xla_cpu_prefer_vector_width": 512} if device.platform == "cpu" else {}
+    options = _CPU_OPTIONS if device.platform == "cpu" else {}
     lowered = jax.jit(functools.partial(_chunk, size=size), compiler_options=options).lower(*inputs)
     return functools.cache(lowered.compile)
 
@@ -107,6 +115,8 @@ def replicate(
     size = batch_size or default_batch_size(function.program, devices[0])
     # One XLA call does not keep a CPU's cores busy, so each core gets a thread.
     threads = max(cores(), len(devices)) if devices[0].platform == "cpu" else 2 * len(devices)
+    if devices[0].platform == "cpu" and size > _concurrent_lanes(function.program):
+        threads = 1  # its factorizations spread over the cores by themselves
     queue, compiling = _Queue(spans), threading.Lock()
 
     def work(compile_chunk: Callable[[], Any], inputs: tuple[Any, ...]) -> None:

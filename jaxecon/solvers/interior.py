@@ -94,13 +94,19 @@ def interior_point(
     return jnp.where(usable, end.theta, start), jnp.where(usable, firmness(end), 1)
 
 
-def starting_basis(program: Program, tau: Array, start: Array, active: Array | bool) -> Array:
-    """Return a basis at or near the optimum, given rough coefficients."""
-    design, y, weights, *_ = program
-    size, n = design.shape
+def screens(size: int, n: int) -> int:
+    """Return the number of rows to solve on, or zero if the sample is too small to gain from choosing."""
     kept = max(1024, 24 * size, int(2 * math.sqrt(n * size)))
-    if n > 3 * kept:
-        return _screened_basis(program, tau, start, kept, active)
+    return kept if n > 3 * kept else 0
+
+
+def starting_basis(
+    program: Program, tau: Array, start: Array, active: Array | bool, near: Array | bool = False
+) -> Array:
+    """Return a basis at or near the optimum, given coefficients that are rough or already `near`."""
+    design, y, weights, *_ = program
+    if kept := screens(*design.shape):
+        return _screened_basis(program, tau, start, kept, active, near)
     _, claims = interior_point(design * weights, y * weights, tau, ~program.pinned, start, active)
     return choose_basis(design, claims * weights**2, program.pinned)
 
@@ -115,7 +121,9 @@ class _Screen(NamedTuple):
     rounds: Array
 
 
-def _screened_basis(program: Program, tau: Array, start: Array, kept: int, active: Array | bool) -> Array:
+def _screened_basis(
+    program: Program, tau: Array, start: Array, kept: int, active: Array | bool, near: Array | bool
+) -> Array:
     """Solve on the `kept` rows nearest the fit, with those above it and below it merged into two (Portnoy-Koenker)."""
     design, y, weights, lengths, pinned, *_ = program
     size, n = design.shape
@@ -143,10 +151,10 @@ def _screened_basis(program: Program, tau: Array, start: Array, kept: int, activ
         move = inverse(hessian) @ (design @ (weights * (tau - (state.resid < 0))))
         # A mass of ties leaves no density to measure, and the fit is then on them already.
         move = jnp.where(jnp.isfinite(move.sum()), move, 0)
-        again = jnp.linalg.norm(move) > state.width * math.sqrt(size)
-        return state._replace(theta=state.theta + move, again=again, rounds=state.rounds + 1)
+        again = jnp.linalg.norm(move) > 0.4 * state.width * math.sqrt(size)
+        return state._replace(theta=state.theta + again * move, again=again, rounds=state.rounds + 1)
 
-    def solve(state: _Screen, merged: bool) -> tuple[Array, Array]:
+    def solve(state: _Screen, merged: bool, active: Array | bool) -> tuple[Array, Array]:
         scale = weights[state.rows] * state.filled
         small, outcome = design[:, state.rows] * scale, y[state.rows] * scale
         if merged:
@@ -162,11 +170,11 @@ def _screened_basis(program: Program, tau: Array, start: Array, kept: int, activ
         _Screen(start, 0 * tau, y, spread, jnp.ones(kept, bool), jnp.asarray(active), jnp.int32(0)),
         (program, tau),
     )
-    theta = solve(state, merged=False)[0]
+    theta = solve(state, False, active & jnp.logical_not(near))[0]
     typical = jnp.where(live[spread], ratio(jnp.abs(y[spread] - theta @ design[:, spread]), lengths[spread]), 0).mean()
     state = state._replace(theta=theta, width=typical * kept / n + jnp.finfo(y.dtype).tiny)
-    state = screen(while_loop(lambda state: state.again & (state.rounds < 10), newton, state))
-    claims = solve(state, merged=True)[1]
+    state = while_loop(lambda state: state.again & (state.rounds < 10), newton, state)
+    claims = solve(state, True, active)[1]
 
     # A rare dummy may have no row in the window, and then any row that has it must do.
     basis = state.rows[choose_basis(design[:, state.rows], claims, pinned)]

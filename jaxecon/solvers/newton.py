@@ -9,6 +9,7 @@ from jax import Array
 from jaxecon.errors import Status
 from jaxecon.numerics.control import rarely, ratio, select
 from jaxecon.numerics.linalg import complete, inflation, inverse, spectral
+from jaxecon.numerics.parallel import lane_by_lane
 from jaxecon.numerics.precision import epsilon, tolerance
 from jaxecon.solvers.driver import Step, drive
 
@@ -78,7 +79,7 @@ def newton(
         metric = inverse(hessian)
         definite = jnp.isfinite(metric.sum())
         if not convex:
-            metric = rarely(accepted & ~definite, _descent_metric, hessian, metric)
+            metric = rarely(accepted & ~definite, lane_by_lane(_descent_metric), hessian, metric)
         direction = -metric @ jnp.where(free, local.gradient, 0)
         decrement = -direction @ local.gradient
 

@@ -13,10 +13,11 @@ from jax import Array
 from jaxecon.errors import Status
 from jaxecon.numerics.control import anywhere, ratio, select, when, while_loop
 from jaxecon.numerics.precision import tolerance
-from jaxecon.solvers.homotopy import Line, Position, travel
+from jaxecon.solvers.homotopy import Line, Position, Tableau, travel
 from jaxecon.solvers.working_set import Penalty, Smooth, WorkingSet
 
 _MAX_ITERATIONS = 300
+_MAX_POLISHES = 16
 
 
 class Progress(NamedTuple):
@@ -53,7 +54,7 @@ class _State(NamedTuple):
 
 def follow(smooth: Smooth, penalty: Penalty, lams: Array, progress: Progress, active: Array) -> Progress:
     """Solve for the remaining lambdas, largest first. It returns early if the working set is full."""
-    count, rough = len(lams), smooth.matrix.astype(jnp.float32)
+    count = len(lams)
 
     def running(state: _State) -> Array:
         return active & (state.progress.done < count) & ~state.full
@@ -71,7 +72,7 @@ def follow(smooth: Smooth, penalty: Penalty, lams: Array, progress: Progress, ac
         slow = violation > jnp.maximum(_contraction(len(coef)) * state.violation, 1)
         working = working._replace(descent=descent)
         if smooth.descent is not None:
-            working, complete, short = working.screened(smooth, rough, penalty, by_row, lam, following, solved)
+            working, complete, short = working.screened(smooth, penalty, by_row, lam, solved)
             solved, own, full = solved & complete, penalty.of(working.columns), full | short
 
         # Under separation the gradient fades while the steps stay long.
@@ -84,6 +85,9 @@ def follow(smooth: Smooth, penalty: Penalty, lams: Array, progress: Progress, ac
         working = when(steps & (state.stale | slow), lambda w: w.rebuilt(smooth, penalty, by_row, target), working)
         moved = _step(working, own, lam, target, steps, smooth.scale)
         onward = jnp.where(steps, moved.coef, jnp.where(going & worse, (coef + state.before) / 2, coef))
+        stale = jnp.zeros_like(worse)
+        if smooth.quadratic and smooth.descent is None:
+            onward, stale = _polish(smooth, moved.tableau, own, target, onward, steps)
         remaining = own.violation(target, coef, working.descent, smooth.scale)
         return _State(
             progress._replace(working=working._replace(coef=onward, tableau=moved.tableau)),
@@ -91,13 +95,33 @@ def follow(smooth: Smooth, penalty: Penalty, lams: Array, progress: Progress, ac
             # A first step also meets the loss's own curvature, which a fresh Hessian would not cure.
             jnp.where(closed & (not smooth.quadratic), jnp.inf, remaining),
             jnp.where(closed, 0, state.iterations + 1),
-            worse,
+            stale | worse,
             full,
         )
 
     infinity, no = jnp.asarray(jnp.inf, lams.dtype), jnp.asarray(False)
     first = _State(progress, progress.working.coef, infinity, infinity, jnp.int32(0), no, no)
     return while_loop(lambda state: anywhere(running(state)), iterate, first, (lams, smooth.matrix)).progress
+
+
+def _polish(
+    smooth: Smooth, tableau: Tableau, penalty: Penalty, lam: Array, coef: Array, moves: Array
+) -> tuple[Array, Array]:
+    """Refine on a fixed active set, at two products a step. Also say if that was slow enough to want a new Hessian."""
+    signs, allowance = jnp.sign(coef), penalty.allowance(lam, coef, smooth.scale) / 2
+
+    def refine(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        coef, going, rounds = state
+        force = (
+            smooth.evaluate(smooth.matrix, coef)[1] - lam * (penalty.l2 * coef + penalty.l1 * signs)
+        ) * tableau.active
+        refined = coef - tableau.times(force) * tableau.active
+        going &= jnp.any(jnp.abs(force) > allowance) & jnp.all((jnp.sign(refined) == signs) | (penalty.l1 == 0))
+        return jnp.where(going, refined, coef), going, rounds + 1
+
+    start = (coef, moves, jnp.int32(0))
+    coef, slow, _ = while_loop(lambda state: anywhere(state[1]) & (state[2] < _MAX_POLISHES), refine, start)
+    return coef, slow
 
 
 def _contraction(capacity: int) -> float:

@@ -12,8 +12,8 @@ from jaxecon.numerics.precision import epsilon, tolerance
 from jaxecon.numerics.selection import compress
 from jaxecon.solvers.homotopy import Tableau
 
-SWAPS = 24
-_SHORTLIST = 128
+SWAPS = 48
+_SHORTLIST = 512
 
 
 class Smooth(NamedTuple):
@@ -23,6 +23,7 @@ class Smooth(NamedTuple):
     evaluate: Callable[[Array, Array], tuple[Array, Array, Any]]  # (matrix, coef): value, negative gradient, by row
     hessian: Callable[[Array, Array, Any], Array]  # between two sets of columns, given the by-row values
     descent: Callable[[Array, Any], Array] | None  # the negative gradient in any columns; None for no working set
+    rough: Any  # the design in float32, for screening
     scale: Array  # of a gradient
     quadratic: bool
 
@@ -102,32 +103,30 @@ class WorkingSet(NamedTuple):
         return WorkingSet(columns, coef, matrix, tableau, self.frozen, self.ridge, descent)
 
     def screened(
-        self, smooth: Smooth, rough: Array, penalty: Penalty, by_row: Any, lam: Array, following: Array, solved: Array
+        self, smooth: Smooth, penalty: Penalty, by_row: Any, lam: Array, solved: Array
     ) -> tuple["WorkingSet", Array, Array]:
-        """Check all other columns, and bring in those about to enter. Also say if none violates, and if room is short.
+        """Check all other columns, and if any violates bring in the most urgent. Also say if none violates, and if room is short.
 
-        The check reads `rough`, the design in float32, and repeats itself exactly if that leaves any doubt.
+        The check reads the design in float32, and repeats itself exactly if that leaves any doubt.
         """
         assert smooth.descent is not None
         descent, outside = smooth.descent, penalty.usable.at[self.columns].set(False, mode="drop")
         bound = lam * penalty.l1 + penalty.allowance(lam, self.coef, smooth.scale)
-        everywhere = when(solved, lambda _: descent(rough, by_row).astype(lam.dtype), jnp.zeros_like(bound))
+        everywhere = when(solved, lambda _: descent(smooth.rough, by_row).astype(lam.dtype), jnp.zeros_like(bound))
         near = outside & (jnp.abs(jnp.abs(everywhere) - bound) < 1e-5 * smooth.scale)
         clear = outside & ~near & (jnp.abs(everywhere) > bound)
         everywhere = when(solved & near.any() & ~clear.any(), lambda _: descent(smooth.matrix, by_row), everywhere)
         complete = ~jnp.any(outside & (jnp.abs(everywhere) > bound))
 
-        # Tibshirani's strong rule: a gradient seldom moves faster than lambda does.
         urgency = jnp.where(outside, _urgency(penalty, everywhere), -1)
-        bar = jnp.where(complete, 2 * following - lam, lam * (1 - 1e-6))
-        wanted = solved & (~complete | (urgency.max() > bar))
-        full = wanted & ((~self.tableau.active).sum() < 2 * SWAPS)
+        wanted = solved & ~complete
+        full = wanted & ((~self.tableau.active).sum() < SWAPS + 16)
 
         def swap(working: WorkingSet) -> WorkingSet:
-            # Ranking all columns is slow, so they are shortlisted: generously if that fits, else by the bar.
-            generous = urgency > 0.85 * jnp.minimum(bar, urgency.max())
-            strict = urgency >= jnp.maximum(jnp.minimum(bar, urgency.max()), 0.9 * urgency.max())
-            listed, filled = compress(outside & jnp.where(generous.sum() <= _SHORTLIST, generous, strict), _SHORTLIST)
+            # Ranking all columns is slow, so those within a few margins of the top are counted and shortlisted.
+            bars = jnp.minimum(urgency.max(), 1e30) * jnp.array([0.3, 0.5, 0.65, 0.8, 0.9, 0.97, 1])
+            bar = bars[((urgency >= bars[:, None]).sum(1) <= _SHORTLIST).at[-1].set(True).argmax()]
+            listed, filled = compress(outside & (urgency >= bar), _SHORTLIST)
             merit, ranks = lax.top_k(jnp.where(filled, urgency[listed], -2), SWAPS)
             busy = working.tableau.active | (working.coef != 0)
             idleness, slots = lax.top_k(
