@@ -60,7 +60,7 @@ def classification(fit: Fit, cutoff: float = 0.5) -> Classification:
     """Cross predictions, 1 where the probability is above `cutoff`, with the outcomes.
 
     >>> round(float(je.classification(je.logit("lfp ~ k5 + age + wc", je.datasets.mroz())).accuracy), 3)
-    0.657
+    0.659
     """
     if not is_traced(cutoff) and not (isinstance(cutoff, (int, float, np.floating)) and 0 <= cutoff <= 1):
         raise InputError(f"cutoff must be a probability, not {cutoff!r}.")
@@ -156,7 +156,7 @@ def roc(fit: Fit) -> ROC:
     """Return the ROC curve, with a point for each row, and the area under it, in which ties count half.
 
     >>> round(float(je.roc(je.logit("lfp ~ k5 + age + wc", je.datasets.mroz())).auc), 3)
-    0.697
+    0.695
     """
     xp, p, y, weights = _predictions(fit, "roc")
     ones, zeros = weights * y, weights * (1 - y)

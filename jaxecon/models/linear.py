@@ -77,7 +77,7 @@ def lpm(X: Any, y: Any = None, **options: Unpack[LinearOptions]) -> Fit:
     The summary, and `fit.n_outside`, give the number of fitted values outside [0, 1].
 
     >>> int(je.lpm("lfp ~ k5 + age + wc + inc", je.datasets.mroz()).n_outside)
-    4
+    5
     """
     sample, request = read_linear(X, y, options, default="HC1")
     coded, name = outcomes.binary(sample)

@@ -58,7 +58,8 @@ def one_sided(vectors: Array, active: Array) -> Array:
 def _project(state: _State, total: Array) -> tuple[Array, Array]:
     """Return the multipliers that shorten `total` most, signs aside, and what is then left of it."""
     size = len(total)
-    q, r = lane_by_lane(jnp.linalg.qr)(jnp.concatenate([state.held * state.used, jnp.diag(1.0 * ~state.used)]))
+    stacked = jnp.concatenate([state.held * state.used, jnp.diag(1.0 * ~state.used)])
+    q, r = lane_by_lane(lambda matrix: tuple(jnp.linalg.qr(matrix)))(stacked)
     q = q[:size]
     left = total - q @ (total @ q)
     target = lax.linalg.triangular_solve(r, -(total @ q)[:, None], left_side=True)[:, 0]

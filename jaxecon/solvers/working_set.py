@@ -105,8 +105,9 @@ class WorkingSet(NamedTuple):
     def screened(
         self, smooth: Smooth, penalty: Penalty, by_row: Any, lam: Array, solved: Array
     ) -> tuple["WorkingSet", Array, Array]:
-        """Check all other columns, and if any violates bring in the most urgent. Also say if none violates, and if room is short.
+        """Check all other columns, and if any violates bring in the most urgent.
 
+        Also say whether none violates, and whether room is short.
         The check reads the design in float32, and repeats itself exactly if that leaves any doubt.
         """
         assert smooth.descent is not None
