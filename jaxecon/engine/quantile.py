@@ -23,7 +23,7 @@ from jaxecon.numerics.linalg import complete, gram, inflation, inverse, inverse_
 from jaxecon.numerics.parallel import map_on_cores
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import Rows, concatenate_rows, take, unblock
-from jaxecon.solvers.interior import screens, starting_basis
+from jaxecon.solvers.interior import Window, basis_in_window, screens, starting_basis
 from jaxecon.solvers.simplex import Program, simplex
 
 _STRIDE = 5
@@ -92,10 +92,14 @@ def prepare(rows: Rows, mean_fit: Solution, valid: Array, length: int) -> Proble
     return Problem(program, counts, loss.to_raw(rows) @ root, meat, mean_fit.theta @ mean_fit.hessian @ root, valid)
 
 
-def _solve(program: Program, tau: Array, start: Array, valid: Array, near: Array | bool = False) -> Solved:
+def _solve(program: Program, tau: Array, start: Array | Window, valid: Array, near: Array | bool = False) -> Solved:
     program, fixed, start = lax.stop_gradient((program, tie(tau, program), start))
     valid = valid & (fixed > 0) & (fixed < 1)
-    vertex = simplex(program, fixed, starting_basis(program, fixed, start, valid, near), valid)
+    if isinstance(start, Window):
+        basis = basis_in_window(program, fixed, start, valid)
+    else:
+        basis = starting_basis(program, fixed, start, valid, near)
+    vertex = simplex(program, fixed, basis, valid)
     certified = (vertex.violations.max() == 0) & jnp.isfinite(vertex.theta.sum())
     status = jnp.where(valid, jnp.where(certified, int(Status.OK), int(Status.MAX_ITER)), int(Status.BAD_INPUT))
     return Solved(tau, vertex.basis, vertex.resid == 0, status, vertex.pivots, vertex.theta)
@@ -108,7 +112,8 @@ def solve(tau: Array, problem: Problem) -> Solved:
 
 
 @kernel()
-def _solve_from(guess: tuple[Array, Array, Array], problem: Problem) -> Solved:
+def solve_from(guess: tuple[Array, Array | Window, Array | bool], problem: Problem) -> Solved:
+    """Solve at a tau from a start, which may be near the optimum already."""
     return _solve(problem.program, guess[0], guess[1], problem.valid, guess[2])
 
 
@@ -120,9 +125,9 @@ def solve_all(taus: Any, problem: Problem) -> Solved:
     first = order[np.union1d(np.arange(0, len(taus), _STRIDE), len(taus) - 1)]
     rest = np.setdiff1d(order, first)
     cold = (taus[first], np.tile(problem.start, (len(first), 1)), np.zeros(len(first), bool))
-    anchors = map_on_cores(_solve_from, cold, (problem,))
+    anchors = map_on_cores(solve_from, cold, (problem,))
     between = np.column_stack([np.interp(taus[rest], taus[first], theta) for theta in anchors.theta.T])
-    others = map_on_cores(_solve_from, (taus[rest], between.astype(taus.dtype), np.ones(len(rest), bool)), (problem,))
+    others = map_on_cores(solve_from, (taus[rest], between.astype(taus.dtype), np.ones(len(rest), bool)), (problem,))
     return jax.tree.map(lambda *parts: np.concatenate(parts)[np.argsort(np.r_[first, rest])], anchors, others)
 
 

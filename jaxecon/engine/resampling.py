@@ -16,13 +16,15 @@ from jaxecon.engine.optimum import Optimum, infer
 from jaxecon.engine.rowwise import RowwiseScorer, minimize_rowwise
 from jaxecon.engine.search import search
 from jaxecon.errors import Status
-from jaxecon.numerics.control import kernel, ratio
-from jaxecon.numerics.linalg import gram
+from jaxecon.numerics.control import kernel, rarely, ratio
+from jaxecon.numerics.linalg import column_pairs, gram, inverse
 from jaxecon.numerics.precision import tolerance
-from jaxecon.numerics.rows import Rows, map_rows
+from jaxecon.numerics.rows import Rows, map_rows, sum_rows
 from jaxecon.results.display import pytree, static
 from jaxecon.results.fit import Fit
+from jaxecon.solvers.interior import Window, window_for_resamples
 from jaxecon.solvers.minimize import Options
+from jaxecon.solvers.simplex import Program
 
 
 class Draw(NamedTuple):
@@ -112,6 +114,21 @@ class IndexRefit:
         scored = draw.for_scores(rows, plan)._replace(limits=found.limits)
         return _outcome(optimum, scored, plan, self.to_coef is not None)
 
+    def in_closed_form(self, draw: Draw, plan: Any) -> Array:
+        """Return a least-squares draw's coefficients from one pass over the rows, unless it is near singular."""
+        assert self.to_coef is not None
+        rows = self.rows if draw.resid is None else self.rows._replace(y=draw.resid)
+
+        def normal_equations(block: Rows) -> tuple[Array, Array]:
+            design = block.X[0]
+            return gram(design, block.weights, column_pairs(design)), (design * block.y) @ block.weights
+
+        hessian, moments = sum_rows(normal_equations, draw.weigh(rows))
+        whole = sum_rows(lambda block: jnp.square(block.X[0]) @ block.weights, rows)
+        bread = inverse(hessian, self.spanned)
+        regular = whole @ jnp.diagonal(bread) < 1 / tolerance(1e-6)
+        return rarely(~regular, lambda draw: self(draw, plan)[0], draw, self.base + self.to_coef @ (bread @ moments))
+
 
 @pytree
 @dataclasses.dataclass(frozen=True)
@@ -142,7 +159,7 @@ class QuantileRefit:
     rows: Rows
     problem: quantile.Problem
     taus: Array
-    starts: Array
+    starts: Array | Window
 
     def __call__(self, draw: Draw, plan: Any) -> tuple[Array, Array]:
         def under(rows: Rows) -> quantile.Problem:
@@ -152,8 +169,8 @@ class QuantileRefit:
 
         problem, scored = under(draw.weigh(self.rows)), under(draw.for_scores(self.rows, plan))
 
-        def at(pair: tuple[Array, Array]) -> tuple[Array, Array]:
-            solved = quantile.solve(pair[0], problem._replace(start=pair[1]))
+        def at(pair: tuple[Array, Array | Window]) -> tuple[Array, Array]:
+            solved = quantile.solve_from((*pair, True), problem)
             optimum = quantile.describe(solved, 0.0, problem, None)
             curvature = quantile.hessian(solved, problem, "kernel", 0)
             fields = quantile.covariance(
@@ -163,6 +180,13 @@ class QuantileRefit:
             return jnp.where(failed, jnp.nan, optimum.coef), jnp.sqrt(jnp.diagonal(fields["vcov"]))
 
         return at((self.taus, self.starts)) if self.taus.ndim == 0 else jax.lax.map(at, (self.taus, self.starts))
+
+
+@kernel()
+def _starts(program: Program, theta: Array) -> Array | Window:
+    if theta.ndim > 1:
+        return jax.vmap(_starts, (None, 0))(program, theta)
+    return window_for_resamples(program, theta) or theta
 
 
 @kernel()
@@ -214,7 +238,7 @@ def refitter(fit: Fit) -> Any:
             Rows((), None, problem.program.weights[None], problem.counts[None]),
             problem,
             source.solved.tau,
-            optimum.theta,
+            _starts(problem.program, optimum.theta),
         )
     if isinstance(optimum.scorer, RowwiseScorer):
         return OwnRefit(rows, optimum.scorer.loss, optimum.coef, None, fit.info.family == "likelihood")

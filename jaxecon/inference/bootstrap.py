@@ -14,7 +14,7 @@ from jaxecon.covariance.hac import HAC
 from jaxecon.covariance.independent import Independent
 from jaxecon.data.layout import bucket
 from jaxecon.engine.derived import require_fit
-from jaxecon.engine.resampling import Draw, refitter
+from jaxecon.engine.resampling import Draw, IndexRefit, refitter
 from jaxecon.errors import InputError, Status, choose, warn, whole_number
 from jaxecon.numerics.control import is_traced, kernel, namespace, ratio
 from jaxecon.numerics.parallel import concurrent_lanes, map_on_cores
@@ -70,6 +70,9 @@ class _Resampler:
     tickets: Array | None  # a unit for each observation, if they are known and few enough to list
     kind: str = static()
 
+    def has_closed_form(self, part: int) -> bool:
+        return part == 0 and isinstance(self.refit, IndexRefit) and self.refit.to_coef is not None
+
     def _by_row(self, values: Array) -> Array:
         shape = self.refit.rows.weights.shape
         return values[self.plan.groupings[0].codes] if isinstance(self.plan, Clustered) else values.reshape(shape)
@@ -115,7 +118,10 @@ class _Resampler:
 @kernel("size", "batch", "part")
 def _chunk(first: Array, resampler: _Resampler, size: int, batch: int, part: int) -> Array:
     def one(index: Array) -> Array:
-        return resampler.refit(resampler.draw(index), resampler.plan)[part]
+        refit, draw = resampler.refit, resampler.draw(index)
+        if resampler.has_closed_form(part):
+            return refit.in_closed_form(draw, resampler.plan)
+        return refit(draw, resampler.plan)[part]
 
     return lax.map(one, first + jnp.arange(size), batch_size=batch)
 
@@ -138,7 +144,8 @@ class _Details:
 
     def run(self, part: int) -> Any:
         """Return every draw's coefficients (part 0) or standard errors (part 1), as `(..., reps, k)`."""
-        batch = min(max(_BATCH_ENTRIES // self.resampler.refit.rows.weights.size, 1), 64)
+        entries = _BATCH_ENTRIES * (4 if self.resampler.has_closed_form(part) else 1)  # it has few temporaries
+        batch = min(max(entries // self.resampler.refit.rows.weights.size, 1), 64)
         size = batch * _BATCHES_PER_CALL
         chunk, firsts = functools.partial(_chunk, size=size, batch=batch, part=part), np.arange(0, self.reps, size)
         traced = None if is_traced(self.resampler) else _chunk.trace(firsts[0], self.resampler, **chunk.keywords)  # type: ignore[attr-defined]

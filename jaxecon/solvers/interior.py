@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxecon.numerics.control import rarely, ratio, tie, while_loop
 from jaxecon.numerics.linalg import column_pairs, complete, gram, inverse
@@ -111,6 +111,15 @@ def starting_basis(
     return choose_basis(design, claims * weights**2, program.pinned)
 
 
+class Window(NamedTuple):
+    """A rough fit, and the rows nearest it."""
+
+    theta: Array
+    resid: Array
+    rows: Array
+    filled: Array
+
+
 class _Screen(NamedTuple):
     theta: Array
     width: Array  # of the window about the fit, in residual per unit of row length
@@ -124,7 +133,7 @@ class _Screen(NamedTuple):
 def _screened_basis(
     program: Program, tau: Array, start: Array, kept: int, active: Array | bool, near: Array | bool
 ) -> Array:
-    """Solve on the `kept` rows nearest the fit, with those above it and below it merged into two (Portnoy-Koenker)."""
+    """Move close to the optimum by Newton steps, then solve on the `kept` rows nearest the fit."""
     design, y, weights, lengths, pinned, *_ = program
     size, n = design.shape
     live = weights > 0
@@ -154,37 +163,49 @@ def _screened_basis(
         again = jnp.linalg.norm(move) > 0.4 * state.width * math.sqrt(size)
         return state._replace(theta=state.theta + again * move, again=again, rounds=state.rounds + 1)
 
-    def solve(state: _Screen, merged: bool, active: Array | bool) -> tuple[Array, Array]:
-        scale = weights[state.rows] * state.filled
-        small, outcome = design[:, state.rows] * scale, y[state.rows] * scale
-        if merged:
-            rest = weights.at[jnp.where(state.filled, state.rows, n)].set(0, mode="drop")
-            sides = rest * (state.resid >= 0), rest * (state.resid < 0)
-            small = jnp.concatenate([small, jnp.stack([design @ side for side in sides], 1)], 1)
-            outcome = jnp.concatenate([outcome, jnp.stack([y @ side for side in sides])])
-        theta, claims = interior_point(small, outcome, tau, ~pinned, state.theta, active, _MAX_STEPS if merged else 6)
-        return theta, claims[:kept] * scale**2
-
     spread = (jnp.arange(kept) * (n / kept) + jnp.arange(kept) * 0.618034 % 1 * (n // kept)).astype(jnp.int32)
     state = tie(
         _Screen(start, 0 * tau, y, spread, jnp.ones(kept, bool), jnp.asarray(active), jnp.int32(0)),
         (program, tau),
     )
-    theta = solve(state, False, active & jnp.logical_not(near))[0]
+    cold, scale = active & jnp.logical_not(near), weights[spread]
+    theta = interior_point(design[:, spread] * scale, y[spread] * scale, tau, ~pinned, start, cold, 6)[0]
     typical = jnp.where(live[spread], ratio(jnp.abs(y[spread] - theta @ design[:, spread]), lengths[spread]), 0).mean()
     state = state._replace(theta=theta, width=typical * kept / n + jnp.finfo(y.dtype).tiny)
     state = while_loop(lambda state: state.again & (state.rounds < 10), newton, state)
-    claims = solve(state, True, active)[1]
+    return basis_in_window(program, tau, Window(state.theta, state.resid, state.rows, state.filled), active)
+
+
+def window_for_resamples(program: Program, theta: Array) -> Window | None:
+    """Return the rows that a resample's fit is likely to cross, unless `starting_basis` chooses as well."""
+    size, n = program.design.shape
+    kept = 32 * math.ceil(3 * math.sqrt(n * size) / 32)  # about three standard errors on each side
+    if screens(size, n) or 2 * kept > n:
+        return None
+    resid = program.y - theta @ program.design
+    nearness, rows = lax.top_k(jnp.where(program.weights > 0, -ratio(jnp.abs(resid), program.lengths), -jnp.inf), kept)
+    return Window(theta, resid, rows, nearness > -jnp.inf)
+
+
+def basis_in_window(program: Program, tau: Array, window: Window, active: Array | bool) -> Array:
+    """Solve on the window's rows, with the others above the fit and below it merged into two (Portnoy-Koenker)."""
+    design, y, weights, lengths, pinned, *_ = program
+    live, scale = weights > 0, weights[window.rows] * window.filled
+    outside = jnp.ones_like(y).at[jnp.where(window.filled, window.rows, len(y))].set(0, mode="drop")
+    sides = weights * (outside * (window.resid >= 0)), weights * (outside * (window.resid < 0))
+    small = jnp.concatenate([design[:, window.rows] * scale, jnp.stack([design @ side for side in sides], 1)], 1)
+    outcome = jnp.concatenate([y[window.rows] * scale, jnp.stack([y @ side for side in sides])])
+    claims = interior_point(small, outcome, tau, ~pinned, window.theta, active)[1][:-2] * scale**2
 
     # A rare dummy may have no row in the window, and then any row that has it must do.
-    basis = state.rows[choose_basis(design[:, state.rows], claims, pinned)]
+    basis = window.rows[choose_basis(design[:, window.rows], claims, pinned)]
     equations = jnp.where(pinned[:, None], program.constraints, ratio(design[:, basis], lengths[basis]).T)
     singular = ~(jnp.abs(jnp.linalg.inv(equations)).max() < 1 / tolerance(1e-9)) | ~jnp.all(live[basis] | pinned)
 
     def from_all_rows(_: None) -> Array:
         return choose_basis(
             design,
-            (live * claims.min()).at[state.rows].add(claims) + live * tolerance(1e-9) * claims.mean(),
+            (live * claims.min()).at[window.rows].add(claims) + live * tolerance(1e-9) * claims.mean(),
             pinned,
         )
 
