@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import mpmath
 import numpy as np
@@ -62,6 +64,18 @@ def test_traced_distributions_match_scipy():
     close(jax.jit(distributions.f_tail)(t, 40.0, df), stats.f.sf(t, 40, df), 1e-8)
     for level in (0.1, 0.95, 0.9999):
         close(jax.jit(distributions.critical_value)(level, df[0]), stats.t.isf((1 - level) / 2, df[0]), 1e-8)
+
+
+def test_normal_interval_in_the_tails():
+    ends = [-np.inf, -300, -38, -30.01, -29.99, -7, -0.2, 0, 0.3, 9, 29.99, 30.01, 45, np.inf]
+    pairs = [pair for pair in itertools.combinations(ends, 2) if np.isfinite(pair).any()]
+    value, slopes = jax.jit(jax.vmap(jax.value_and_grad(je.losses.normal_interval, (0, 1))))(*np.array(pairs).T)
+    with mpmath.workdps(600):
+        mass = [mpmath.ncdf(b) - mpmath.ncdf(a) if a < 0 else mpmath.ncdf(-a) - mpmath.ncdf(-b) for a, b in pairs]
+        want = [
+            (-mpmath.log(p), mpmath.npdf(a) / p, -mpmath.npdf(b) / p) for (a, b), p in zip(pairs, mass, strict=True)
+        ]
+    close(np.c_[value, *slopes], np.array(want, float), 1e-10, 1e-300)
 
 
 def test_normal_draws_on_a_hundred_million():

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxecon.numerics.logarithm import log
-from jaxecon.numerics.special import LOG_ROOT_2PI, log1mexp, log_normal_cdf, softplus
+from jaxecon.numerics.logarithm import log, log1p
+from jaxecon.numerics.special import LOG_ROOT_2PI, log1mexp, normal_tail, softplus
 
 _FAR = 800.0  # exp(-800) is zero
 
@@ -31,11 +31,24 @@ def normal_interval(lower: Array, upper: Array) -> Array:
 @jax.custom_jvp
 def _normal_interval(lower: Array, upper: Array) -> Array:
     mirrored = lower + upper > 0  # the lower tail is the one with small numbers
-    whole, part = (
-        log_normal_cdf(jnp.where(mirrored, -lower, upper)),
-        log_normal_cdf(jnp.where(mirrored, -upper, lower)),
-    )
-    return -whole - log1mexp(whole - part)
+    low, high = jnp.where(mirrored, -upper, lower), jnp.where(mirrored, -lower, upper)
+    tails = normal_tail(low), normal_tail(high)
+
+    # Where the tails would underflow, the density at the nearer end is factored out.
+    edge = 30 if jnp.finfo(low.dtype).bits == 64 else 9
+    far, deep, near = high < -edge, jnp.maximum(-low, edge), jnp.maximum(-high, edge)
+    scaled = _far_tail_over_density(near) - _far_tail_over_density(deep) * jnp.exp((near - deep) * (near + deep) / 2)
+    logged = log(jnp.where(far, scaled, jnp.where(high < 0, tails[1] - tails[0], 1)))
+    straddling = log1p(jnp.where(high < 0, 0, -tails[0] - tails[1]))
+    return jnp.where(far, high * high / 2 + LOG_ROOT_2PI, 0) - logged - straddling
+
+
+def _far_tail_over_density(x: Array) -> Array:
+    """Return the asymptotic series of Mills' ratio."""
+    shrink, series = 1 / (x * x), jnp.ones_like(x)
+    for odd in range(13, 0, -2):
+        series = 1 - odd * shrink * series
+    return series / x
 
 
 @_normal_interval.defjvp

@@ -49,14 +49,15 @@ def normal_pdf(x: Array) -> Array:
     return jnp.exp(-0.5 * x * x - LOG_ROOT_2PI)
 
 
-def _normal_tail(x: Array) -> Array:
+def normal_tail(x: Array) -> Array:
+    """Return the smaller of the two standard normal tails at `x`."""
     return 0.5 * lax.erfc(jnp.abs(x) * math.sqrt(0.5))
 
 
 @jax.custom_jvp
 def normal_cdf(x: Array) -> Array:
     """Return the standard normal distribution function."""
-    return jnp.where(x < 0, _normal_tail(x), 1 - _normal_tail(x))
+    return jnp.where(x < 0, normal_tail(x), 1 - normal_tail(x))
 
 
 normal_cdf.defjvps(lambda dx, out, x: dx * normal_pdf(x))
@@ -88,9 +89,9 @@ def _mills_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
 def log_normal_cdf(x: Array) -> Array:
     """Return the log of the standard normal distribution function."""
     far = x < -_FAR_TAIL
-    logged = log(jnp.where(far, mills(x)[0], _normal_tail(x)))
+    logged = log(jnp.where(far, mills(x)[0], normal_tail(x)))
     lower = jnp.where(far, -0.5 * x * x - LOG_ROOT_2PI - logged, logged)
-    return jnp.where(x < 0, lower, log1p(-_normal_tail(x)))
+    return jnp.where(x < 0, lower, log1p(-normal_tail(x)))
 
 
 log_normal_cdf.defjvps(lambda dx, out, x: dx * mills(x)[0])
