@@ -19,7 +19,7 @@ import jaxecon as je
     ],
 )
 def test_least_squares_is_near_its_sandwich(d, kind, vcov):
-    fit = je.ols("y ~ x + z", d, weights="w", vcov=vcov)
+    fit = je.ols("y ~ x + o", d, weights="w", vcov=vcov)  # no row has much leverage
     found = je.bootstrap(fit, 3000, kind)
     close(found.se, fit.se, 0.08)
     for method in ("percentile", "basic", "studentized"):
