@@ -54,7 +54,7 @@ def awkward_problem(rng, n):
     return X, 1.0 * outcomes[rng.integers(6)], tau, 1.0 + rng.integers(0, 4, n) * rng.integers(2)
 
 
-@pytest.mark.parametrize(("n", "count"), [(40, 240), (5000, 24)])
+@pytest.mark.parametrize(("n", "count"), [(40, 240), (5000, 48)])
 def test_exact_on_degenerate_data(n, count):
     rng = np.random.default_rng(n)
     problems = [awkward_problem(rng, n) for _ in range(count)]

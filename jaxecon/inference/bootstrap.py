@@ -84,7 +84,8 @@ class _Resampler:
             (-(-count // 2), 2) if self.sizes.dtype != jnp.float64 else (-(-count // 2),),
             jnp.dtype(f"uint{8 * self.sizes.dtype.itemsize}"),
         )
-        halves = words.ravel() if words.ndim == 2 else jnp.concatenate([words >> 32, words & 0xFFFFFFFF])
+        # Interleaved, so that the first picks do not depend on the count, which padding changes.
+        halves = (words if words.ndim == 2 else jnp.stack([words >> 32, words & 0xFFFFFFFF], 1)).ravel()
         shares = (halves[:count] >> 1).astype(jnp.int32).astype(self.sizes.dtype) * 2.0**-31
         total = self.sizes.sum()
         places = jnp.minimum(jnp.floor(shares * total), total - 1)

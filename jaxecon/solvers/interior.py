@@ -203,10 +203,9 @@ def basis_in_window(program: Program, tau: Array, window: Window, active: Array 
     singular = ~(jnp.abs(jnp.linalg.inv(equations)).max() < 1 / tolerance(1e-9)) | ~jnp.all(live[basis] | pinned)
 
     def from_all_rows(_: None) -> Array:
-        return choose_basis(
-            design,
-            (live * claims.min()).at[window.rows].add(claims) + live * tolerance(1e-9) * claims.mean(),
-            pinned,
-        )
+        # A mass of ties can leave the window empty, and all its claims zero.
+        relative = jnp.nan_to_num(claims / claims.max())
+        priority = (live * (relative.min() + tolerance(1e-9))).at[window.rows].add(relative)
+        return choose_basis(design, priority, pinned)
 
     return rarely(active & singular, from_all_rows, None, basis)
