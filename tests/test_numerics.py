@@ -10,7 +10,7 @@ from scipy import stats
 from support import close, seeded
 
 import jaxecon as je
-from jaxecon.numerics import distributions
+from jaxecon.numerics import code_memory, control, distributions
 from jaxecon.numerics.logarithm import log, log1p
 
 EXACT = {
@@ -95,3 +95,12 @@ def test_normal_draws_on_a_hundred_million():
     assert stats.chisquare(marginal, 1e8 * np.diff(stats.norm.cdf(np.r_[-np.inf, edges, np.inf]))).pvalue > 1e-3
     shares = np.diff(stats.norm.cdf(np.r_[-np.inf, cuts, np.inf]))
     assert (stats.chisquare(pairs, 5e7 * np.outer(shares, shares).ravel(), axis=1).pvalue > 1e-3).all()
+
+
+def test_releasing_compiled_code_in_the_middle_of_a_fit_is_harmless(d, monkeypatch):
+    before = je.logit("b ~ x", d).coef
+    jax.clear_caches()
+    releases = []
+    monkeypatch.setattr(control, "make_room_to_compile", lambda: releases.append(code_memory.release_above(0)))
+    close(jax.jit(lambda x: je.logit(x, d.b).coef)(d.x.to_numpy()), before)
+    assert releases

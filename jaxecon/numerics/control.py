@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxecon.numerics.code_memory import make_room_to_compile
+
 T = TypeVar("T")
 
 
@@ -32,6 +34,7 @@ def kernel(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
     def decorate(function: Callable[..., T]) -> Callable[..., T]:
         @functools.wraps(function)
         def precise(*args: Any, **kwargs: Any) -> T:
+            make_room_to_compile()
             # A CPU is always exact, and asking it to be turns off its fast matrix-vector products.
             with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
                 return function(*args, **kwargs)
