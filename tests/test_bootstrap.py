@@ -65,8 +65,10 @@ def test_failed_draws_are_counted_and_spoil_only_their_terms(d):
 def test_uniform_band(d):
     found = je.bootstrap(je.quantile("y ~ x", d, tau=[0.25, 0.5, 0.75]), 199)
     band = np.asarray(found.band(0.9))
-    inside = ((found.draws >= band[..., 0] - 1e-12) & (found.draws <= band[..., 1] + 1e-12)).all(1)
-    assert inside.sum(0).tolist() == [180, 180] and "tau = 0.75" in str(found) and found.plot().has_data()
+    depth = np.minimum(found.draws - band[..., 0], band[..., 1] - found.draws).min(1)
+    # The 180th draw is on the edge, where others can tie with it because resamples share vertices.
+    close(np.sort(depth, 0)[-180], np.zeros(2), atol=1e-12)
+    assert "tau = 0.75" in str(found) and found.plot().has_data()
 
 
 def test_wild_test_equals_refitting_on_every_sign_pattern(d):
