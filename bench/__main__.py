@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from bench import large, models, resampling, studies  # noqa: F401  (they register their cases)
+from bench import afterwards, large, models, resampling, studies  # noqa: F401  (they register their cases)
 from bench.harness import CASES, measure
 
 

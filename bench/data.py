@@ -1,6 +1,7 @@
 """Data for the benchmarks."""
 
 import numpy as np
+import pandas as pd
 
 
 def regressors(n, k, seed=0):
@@ -8,6 +9,11 @@ def regressors(n, k, seed=0):
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(n, k)) + 0.6 * rng.normal(size=(n, 1))
     return X, X @ (np.resize([1.0, -0.6, 0.3], k) / np.sqrt(k)), rng
+
+
+def frame(X, **columns):
+    """Return a data frame, and the right side of a formula for `X`'s columns."""
+    return pd.DataFrame(X).add_prefix("x").assign(**columns), " + ".join(f"x{j}" for j in range(X.shape[1]))
 
 
 def with_ones(X):

@@ -43,6 +43,7 @@ class R(NamedTuple):
     data: dict
     split: bool = False
     units: int = 1
+    setup: str = ""  # is not timed
 
     def run(self):
         if shutil.which("Rscript") is None:
@@ -54,8 +55,7 @@ class R(NamedTuple):
                 values.T.tofile(Path(folder) / name)
                 read = f'readBin("{name}", "double", {values.size})'
                 lines.append(f"{name} <- " + (f"matrix({read}, {len(values)})" if values.ndim == 2 else read))
-            lines.append(f"run <- function() {{ {self.call} }}")
-            lines.append(_R_TIMER)
+            lines += [self.setup, f"run <- function() {{ {self.call} }}", _R_TIMER]
             (Path(folder) / "peer.R").write_text("\n".join(lines))
             done = subprocess.run(["Rscript", "peer.R"], cwd=folder, capture_output=True, text=True)
         if done.returncode == 3:
@@ -68,7 +68,7 @@ class R(NamedTuple):
 
 _R_TIMER = """
 times <- c()
-while (length(times) < 2 && sum(times) < 4 || sum(times) < 1) {
+while (length(times) < 2 && sum(times) < 2 || sum(times) < 0.5) {
   began <- Sys.time(); answer <- run(); times <- c(times, as.numeric(Sys.time() - began, units = "secs"))
 }
 cat("\\n", min(times), format(unname(c(answer)), digits = 15))
@@ -102,9 +102,9 @@ def timed(call):
 
 
 def best_time(call):
-    """Return the best of at least two calls and a second of calling, or one call that took over four."""
-    runs = []
-    while (len(runs) < 2 and sum(run[0] for run in runs) < 4) or sum(run[0] for run in runs) < 1:
+    """Return the best of one call, which may pay for imports, and half a second more of calling."""
+    runs = [timed(call)]
+    while sum(run[0] for run in runs[1:]) < 0.5:
         runs.append(timed(call))
     return min(run[0] for run in runs), runs[0][1]
 
@@ -142,7 +142,7 @@ def measure(name):
             continue
         peers[label] = result[0] / peer.units / (cores() if peer.split else 1)
         count = min(len(answer), len(result[1]))
-        if not (gap := np.abs(result[1][:count] - answer[:count]).max() / np.abs(answer[:count]).max()) <= work.rtol:
+        if count and not (gap := np.abs(result[1][:count] - answer[:count]).max() / np.abs(answer[:count]).max()) <= work.rtol:
             notes.append(f"{label} DISAGREES by {gap:.1e}")
     memory = f"{peak / 2**20:.0f} MB" + (f" ({peak / work.design_bytes:.1f}x)" if work.design_bytes else "")
     return {

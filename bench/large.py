@@ -3,15 +3,10 @@
 import functools
 
 import numpy as np
-import pandas as pd
 
 import jaxecon as je
-from bench.data import after_se, regressors, sm, with_ones
+from bench.data import after_se, frame, regressors, sm, with_ones
 from bench.harness import Python, R, Workload, case
-
-
-def frame(X, **columns):
-    return pd.DataFrame(X).add_prefix("x").assign(**columns), " + ".join(f"x{j}" for j in range(X.shape[1]))
 
 
 def pyfixest(formula, data, vcov, read="coef"):
@@ -24,10 +19,10 @@ def pyfixest(formula, data, vcov, read="coef"):
 
 
 def fixest(X, y, vcov, **more):
-    build = "if (!exists('frame_')) frame_ <<- data.frame(y, X, " + ", ".join([*more, "check.names = TRUE"]) + ")"
+    build = "frame <- data.frame(y, X, " + ", ".join([*more, "check.names = TRUE"]) + ")"
     terms = "X" if X.shape[1] == 1 else f"X.[1:{X.shape[1]}]"
-    call = f"{build}; se(feols(y ~ {terms}, frame_, vcov = {vcov}, nthreads = parallel::detectCores()))"
-    return R("fixest", call, {"X": X, "y": y, **more})
+    call = f"se(feols(y ~ {terms}, frame, vcov = {vcov}, nthreads = parallel::detectCores()))"
+    return R("fixest", call, {"X": X, "y": y, **more}, setup=build)
 
 
 def ols(n, k, by_formula=False, awkward=False):
@@ -148,11 +143,10 @@ def effects(n, by_formula):
     data, right = frame(X, y=y)
     fit = je.logit(f"y ~ {right}", data) if by_formula else je.logit(X, y)
     other = functools.cache(lambda: sm().Logit(y, with_ones(X)).fit(disp=0))
-    slopes = """if (!exists('f')) f <<- glm(y ~ ., binomial, data.frame(y, X))
-        s <- avg_slopes(f); s$std.error[match(paste0('X', 1:10), s$term)]"""
+    slopes = "s <- avg_slopes(f); s$std.error[match(paste0('X', 1:10), s$term)]"
     peers = {"statsmodels": Python("statsmodels", lambda: other().get_margeff().margeff_se)}
     if n <= 10**5:
-        peers["marginaleffects"] = R("marginaleffects", slopes, {"X": X, "y": y})
+        peers["marginaleffects"] = R("marginaleffects", slopes, {"X": X, "y": y}, setup="f <- glm(y ~ ., binomial, data.frame(y, X))")
     return Workload(lambda: je.margins(fit).se, peers, 1e-3, design_bytes=8 * 11 * n)
 
 

@@ -1,4 +1,4 @@
-"""Every other model: alone at n = 100,000, and batched at n = 500. Only our batches pay for drawing their data."""
+"""Every estimator: on few rows and on many, by formula, and batched. Only our batches pay for drawing their data."""
 
 import functools
 from collections.abc import Callable
@@ -7,9 +7,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from formulaic import model_matrix
 
 import jaxecon as je
-from bench.data import after_se, sm, with_ones
+from bench.data import after_se, frame, sm, with_ones
 from bench.harness import Python, R, Workload, case
 
 
@@ -19,6 +20,7 @@ class Model(NamedTuple):
     in_r: dict  # by package, code that leaves a fit in f, or that returns the coefficients
     statsmodels: Callable | None = None
     rtol: float = 2e-3
+    forms: tuple = ("small", "large", "formula", "batched")
 
 
 def binary(index, u, v):
@@ -61,12 +63,16 @@ def by_optim(loss, gradient, start, read="f$par"):
     )
 
 
-def groups(y):
-    return np.arange(len(y)) // 4
+def groups(rows):
+    return np.arange(len(rows)) // 4
 
 
-def clusters(y):
-    return np.arange(len(y)) % 25
+def clusters(rows):
+    return np.arange(len(rows)) % 25
+
+
+def variances(rows):
+    return 1.0 + np.arange(len(rows)) % 7
 
 
 def ols_with(vcov, name, **options):
@@ -77,7 +83,7 @@ def ols_with(vcov, name, **options):
             .fit(cov_type=name, cov_kwds={k: v(y) if callable(v) else v for k, v in options.items()})
         )
 
-    return Model(linear, lambda X, y: je.ols(X, y, vcov=vcov(y)), {}, statsmodels)
+    return Model(linear, lambda X, y: je.ols(X, y, vcov=vcov(y)), {}, statsmodels, forms=("small", "batched"))
 
 
 TRUNCATED = by_optim(
@@ -93,7 +99,49 @@ LOGIT_LOSS = (
     "numeric(k)",
 )
 
+LM = "f <- .lm.fit(Z, y); sqrt(diag(chol2inv(f$qr)) * sum(f$residuals^2) / (nrow(Z) - ncol(Z))); f$coefficients"
+NO_FORMULA = ("small", "large", "batched")
+
+
+def least_squares(X, y):
+    return sm().OLS(y, X, hasconst=True).fit()
+
+
+def reweighted(X, y):
+    variance = np.exp(least_squares(X, np.log(least_squares(X, y).resid ** 2)).fittedvalues)
+    return sm().WLS(y, X, 1 / variance, hasconst=True).fit()
+
+
+def logit_loss(b, x, y):
+    return je.losses.logit(b[0] + x @ b[1:], y)
+
+
 MODELS = {
+    "OLS": Model(linear, je.ols, {"stats": f"Z <- cbind(1, X); {LM}"}, least_squares, forms=("small", "formula")),
+    "GLS": Model(
+        linear,
+        lambda X, y: je.gls(X, y, omega=variances(y)),
+        {},
+        lambda X, y: sm().WLS(y, X, 1 / variances(y), hasconst=True).fit(),
+    ),
+    "Feasible GLS": Model(linear, je.fgls, {}, reweighted),
+    "Feasible GLS with AR(1)": Model(
+        linear, functools.partial(je.fgls, errors="ar1"), {}, lambda X, y: sm().GLSAR(y, X, 1).iterative_fit(50), 0.02
+    ),
+    "Linear probability": Model(binary, je.lpm, {}, lambda X, y: sm().OLS(y, X, hasconst=True).fit(cov_type="HC1")),
+    "Median": Model(
+        linear,
+        je.lad,
+        {"quantreg": "coef(summary(rq(y ~ X, method = if (length(y) > 5000) 'fn' else 'br'), se = 'ker'))[, 1]"},
+        forms=("small", "formula"),
+    ),
+    "Logit": Model(
+        binary,
+        je.logit,
+        {"stats": glm("binomial()")},
+        lambda X, y: sm().Logit(y, X, check_rank=False).fit(disp=0),
+        forms=("small", "formula"),
+    ),
     "Probit": Model(
         binary,
         je.probit,
@@ -101,6 +149,7 @@ MODELS = {
         lambda X, y: sm().Probit(y, X, check_rank=False).fit(disp=0),
     ),
     "Cloglog": Model(binary, je.cloglog, {"stats": glm("binomial('cloglog')")}),
+    "Loglog": Model(binary, je.loglog, {"stats": "y <- 1 - y; -{" + glm("binomial('cloglog')") + "}"}),
     "Poisson": Model(
         counts,
         je.poisson,
@@ -146,7 +195,7 @@ MODELS = {
     ),
     "Interval regression": Model(
         lambda *a: jnp.floor(linear(*a)),
-        lambda X, y: je.interval(X, y, upper=y + 1),
+        lambda X, y: je.interval(X, y, upper=(y.y if isinstance(X, str) else y) + 1),
         {"survival": errors("survreg(Surv(y, y + 1, type = 'interval2') ~ X, dist = 'gaussian')")},
     ),
     "Truncated regression": Model(
@@ -156,11 +205,19 @@ MODELS = {
         lambda index, u, v: jnp.exp(index / 2) + u / 2,
         lambda X, y: je.nls(lambda b, X: jnp.exp(X @ b), np.zeros(X.shape[1]), X, y),
         {"stats": errors("nls(y ~ exp(drop(X %*% b)), start = list(b = rep(0.01, ncol(X))))")},
+        forms=NO_FORMULA,
     ),
     "mle": Model(
         binary,
-        lambda X, y: je.mle(lambda b, x, y: -je.losses.logit(b[0] + x @ b[1:], y), np.zeros(X.shape[1] + 1), X, y),
+        lambda X, y: je.mle(lambda *row: -logit_loss(*row), np.zeros(X.shape[1] + 1), X, y),
         {"stats": by_optim(*LOGIT_LOSS)},
+        forms=NO_FORMULA,
+    ),
+    "mestimate": Model(
+        binary,
+        lambda X, y: je.mestimate(logit_loss, np.zeros(X.shape[1] + 1), X, y),
+        {"stats": by_optim(*LOGIT_LOSS)},
+        forms=NO_FORMULA,
     ),
     "OLS with CR1": ols_with(lambda y: je.Cluster(clusters(y)), "cluster", groups=clusters),
     "OLS with HAC": ols_with(lambda y: je.HAC(5), "HAC", maxlags=5),
@@ -189,7 +246,31 @@ def workload(model, n, k, reps):
     )
 
 
+def by_formula(model, n=20_000):
+    """Columns in unlike units and a factor of 12 levels. Peers build their design from the frame too."""
+    X, y = map(np.array, draw(model, jax.random.key(1), n, 4))
+    X, level = X * [1e-2, 1, 30, 1e3] + [0, 0, 100, 0], np.random.default_rng(0).integers(0, 12, n)
+    data, right = frame(X, y=y, g=np.array(list("abcdefghijkl"))[level])
+    setup = "frame <- data.frame(X, g = letters[level + 1])"
+    peers = {
+        f"R {package}": R(
+            package, f"X <- model.matrix(~ ., frame)[, -1]; {code}", {"X": X, "y": y, "level": level}, setup=setup
+        )
+        for package, code in model.in_r.items()
+    }
+    if model.statsmodels:
+        peers["statsmodels"] = Python(
+            "statsmodels", lambda: after_se(model.statsmodels(np.asarray(model_matrix(f"{right} + g", data)), y)).T
+        )
+    return Workload(lambda: after_se(model.ours(f"y ~ {right} + g", data)), peers, model.rtol)
+
+
 for name, model in MODELS.items():
-    if not name.startswith("OLS"):
-        case(f"{name}, alone, 1e5 x 10", 2, 5)(functools.partial(workload, model, 10**5, 9, 1))
-    case(f"{name}, batched, 500 x 6", 5, 20)(functools.partial(workload, model, 500, 5, 3000))
+    forms = {
+        "small": (case(f"{name}, alone, 500 x 6"), functools.partial(workload, model, 500, 5, 1)),
+        "large": (case(f"{name}, alone, 1e5 x 10", 2, 5), functools.partial(workload, model, 10**5, 9, 1)),
+        "formula": (case(f"{name}, by formula, 20,000 x 16"), functools.partial(by_formula, model)),
+        "batched": (case(f"{name}, batched, 500 x 6", 5, 20), functools.partial(workload, model, 500, 5, 3000)),
+    }
+    for register, build in map(forms.get, model.forms):
+        register(build)

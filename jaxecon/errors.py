@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from types import FrameType
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class InputError(ValueError):
@@ -36,7 +36,7 @@ class Status(enum.IntEnum):
 def caller() -> tuple[FrameType, int]:
     """Return the nearest frame outside this package, and its `stacklevel` for the function asking."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE):
         frame, level = frame.f_back, level + 1
     return frame, level
 

@@ -8,8 +8,9 @@ from jax import Array, lax
 from jaxecon.data.layout import Layout
 from jaxecon.engine.optimum import Optimum
 from jaxecon.errors import Status
-from jaxecon.numerics.control import kernel, tie
+from jaxecon.numerics.control import tie
 from jaxecon.numerics.linalg import gram, inverse
+from jaxecon.numerics.passes import row_kernel
 from jaxecon.numerics.precision import real, tolerance
 from jaxecon.numerics.rows import Rows, map_rows, sum_rows, take
 from jaxecon.solvers.driver import Step, drive
@@ -17,7 +18,7 @@ from jaxecon.solvers.driver import Step, drive
 _MAX_STEPS = 1000
 
 
-@kernel("layout")
+@row_kernel("layout")
 def prais_winsten(
     rows: Rows, first: Optimum, order: Array, periods: Array, valid: Array, layout: Layout
 ) -> tuple[Rows, Array, Array, Array, Array]:

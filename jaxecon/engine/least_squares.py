@@ -17,6 +17,7 @@ from jaxecon.numerics.compensated import exact_dot, exact_sum
 from jaxecon.numerics.control import is_traced, kernel, rarely, ratio, shadow, tie, while_loop
 from jaxecon.numerics.linalg import complete, gram, inflation, inverse
 from jaxecon.numerics.logarithm import log
+from jaxecon.numerics.passes import row_kernel
 from jaxecon.numerics.precision import epsilon, tolerance
 from jaxecon.numerics.rows import Rows, map_rows, mean, repeated_sum, sum_rows
 from jaxecon.numerics.special import LOG_ROOT_2PI
@@ -85,7 +86,7 @@ def solve(rows: Rows) -> tuple[Solution, Array]:
     return rarely(doubtful, _by_qr, rows, solution), valid
 
 
-@kernel()
+@row_kernel()
 def _by_cholesky(rows: Rows) -> tuple[Solution, Array, Array]:
     loss = IndexLoss.centered_on(Linear(), rows)
     total = repeated_sum(lambda block: loss.view(block).designs[0], rows)
@@ -110,11 +111,13 @@ def _by_cholesky(rows: Rows) -> tuple[Solution, Array, Array]:
     center = 0 if loss.centers[0] is None else loss.centers[0]
     accurate = (inflation(hessian, bread) < len(theta) + 1 / tolerance(1e-4)) & (rss > tolerance(1e-4) * spread.around)
     accurate &= jnp.all(jnp.diagonal(hessian) > tolerance(1e-20) * center**2 * hessian[0, 0])
-    valid = is_valid(rows) & jnp.isfinite(spread.around) & (rows.counts.sum() >= len(theta))
+    # A center is finite only if its column is, which spares a pass.
+    valid = is_valid(rows if loss.centers[0] is None else rows._replace(X=loss.centers))
+    valid &= jnp.isfinite(spread.around) & (rows.counts.sum() >= len(theta))
     return Solution(loss, theta, loss.to_raw(rows) @ theta, hessian, rss, spread), valid, valid & ~accurate
 
 
-@kernel()
+@row_kernel()
 def _by_qr(rows: Rows) -> Solution:
     size = rows.X[0].shape[1]
     loss = IndexLoss.orthonormal_on(Linear(), rows._replace(extra=rows.weights[:, None]), jnp.ones(size, bool))

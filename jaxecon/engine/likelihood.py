@@ -17,6 +17,7 @@ from jaxecon.engine.search import Search, default_start, search
 from jaxecon.engine.source import Source, conclude
 from jaxecon.errors import InputError, Status
 from jaxecon.numerics.control import is_traced, kernel, tie
+from jaxecon.numerics.passes import row_kernel
 from jaxecon.numerics.precision import real, tolerance
 from jaxecon.numerics.rows import Rows, map_rows
 from jaxecon.results.fit import Fit, Info
@@ -74,7 +75,7 @@ def _is_valid(model: Model, rows: Rows) -> Array:
     return is_valid(rows) & supported.all() & possible
 
 
-@kernel("intercepts", "traced")
+@row_kernel("intercepts", "traced")
 def summarize_search(rows: Rows, found: Search, intercepts: tuple[bool, ...], scale: Any, traced: bool) -> Optimum:
     loss, minimum = found.loss, found.minimum
     model, keep, to_raw = loss.model, loss.keep(rows), loss.to_raw(rows)
@@ -143,7 +144,7 @@ def _null_loss(model: Model, rows: Rows, intercepts: tuple[bool, ...], traced: b
         loss.objective(frozen).newton,
         lax.stop_gradient(theta),
         free,
-        tolerance(1e-7),
+        tolerance(1e-5),  # the value is then off by its cube
         100,
         convex=model.convex,
         guarded=False,

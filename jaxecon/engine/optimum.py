@@ -11,8 +11,9 @@ from jax import Array
 from jaxecon.covariance.independent import Independent
 from jaxecon.covariance.sandwich import Covariance, Sandwich
 from jaxecon.errors import Status
-from jaxecon.numerics.control import kernel, ratio
+from jaxecon.numerics.control import ratio
 from jaxecon.numerics.linalg import mahalanobis
+from jaxecon.numerics.passes import row_kernel
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import Rows
 
@@ -62,7 +63,7 @@ class Inferred(NamedTuple):
     no_se: Array
 
 
-@kernel("least_squares")
+@row_kernel("least_squares")
 def infer(plan: Any, rows: Rows, optimum: Optimum, n_dropped: Any, least_squares: bool) -> Inferred:
     """Estimate the covariance and put NaN wherever a number does not exist."""
     nobs = rows.counts.sum()

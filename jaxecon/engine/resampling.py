@@ -54,9 +54,19 @@ def _options() -> Options:
     return Options.checked("newton", None, None)
 
 
+class Refit:
+    """Returns a draw's coefficients and standard errors under a covariance `plan`. A draw reweights its `rows`."""
+
+    def __call__(self, draw: Draw, plan: Any) -> tuple[Array, Array]:
+        raise NotImplementedError
+
+    def coefficients(self, draw: Draw, plan: Any) -> Array:
+        return self(draw, plan)[0]
+
+
 @pytree
 @dataclasses.dataclass(frozen=True)
-class IndexRefit:
+class IndexRefit(Refit):
     """Refits start from the estimate and keep its centering, so that all draws share one design.
 
     In least squares the rows hold the residuals, and `base + to_coef @ refit` is the draw.
@@ -114,9 +124,10 @@ class IndexRefit:
         scored = draw.for_scores(rows, plan)._replace(limits=found.limits)
         return _outcome(optimum, scored, plan, self.to_coef is not None)
 
-    def in_closed_form(self, draw: Draw, plan: Any) -> Array:
-        """Return a least-squares draw's coefficients from one pass over the rows, unless it is near singular."""
-        assert self.to_coef is not None
+    def coefficients(self, draw: Draw, plan: Any) -> Array:
+        """Take a least-squares draw's from one pass over the rows, unless it is near singular."""
+        if self.to_coef is None:
+            return super().coefficients(draw, plan)
         rows = self.rows if draw.resid is None else self.rows._replace(y=draw.resid)
 
         def normal_equations(block: Rows) -> tuple[Array, Array]:
@@ -132,7 +143,7 @@ class IndexRefit:
 
 @pytree
 @dataclasses.dataclass(frozen=True)
-class OwnRefit:
+class OwnRefit(Refit):
     """A user's function. For `nls`, `rows.y` holds the residuals and `fitted` the rest of the outcome."""
 
     rows: Rows
@@ -153,7 +164,7 @@ class OwnRefit:
 
 @pytree
 @dataclasses.dataclass(frozen=True)
-class QuantileRefit:
+class QuantileRefit(Refit):
     """Every tau of a quantile fit, on the same resample."""
 
     rows: Rows
@@ -229,7 +240,7 @@ def _from_estimate(rows: Rows, optimum: Optimum, scale: Any, intercepts: tuple[b
 
 
 def refitter(fit: Fit) -> Any:
-    """Return a function of `(draw, covariance plan)` for a fit's model. Its `rows` are what a draw reweights."""
+    """Return the `Refit` for a fit's model."""
     source = fit.source("bootstrap")
     rows, optimum = source.rows, source.optimum
     if fit.info.family == "quantile":

@@ -9,8 +9,9 @@ from jax import Array, lax
 from jaxecon.engine.index_loss import attach_derivatives
 from jaxecon.engine.optimum import Optimum
 from jaxecon.errors import Status
-from jaxecon.numerics.control import kernel, ratio, tie
+from jaxecon.numerics.control import ratio, tie
 from jaxecon.numerics.linalg import against, gram, inflation
+from jaxecon.numerics.passes import row_kernel
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import Rows, sum_rows
 from jaxecon.numerics.staging import Staged
@@ -80,7 +81,7 @@ def has_valid_weights(rows: Rows) -> Array:
     )
 
 
-@kernel("likelihood", "traced")
+@row_kernel("likelihood", "traced")
 def minimize_rowwise(
     loss: Staged, rows: Rows, start: Array, options: Options, likelihood: bool, traced: bool
 ) -> Optimum:

@@ -12,7 +12,8 @@ from jaxecon.engine.model import Model
 from jaxecon.engine.separation import find_limits, gap_derivatives, still_drifting
 from jaxecon.errors import Status
 from jaxecon.numerics.basis import Basis
-from jaxecon.numerics.control import is_traced, kernel, loop, rarely, select, tie
+from jaxecon.numerics.control import is_traced, kernel, rare_loop, rarely, select, tie
+from jaxecon.numerics.passes import row_kernel
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import Rows, map_rows, unblock
 from jaxecon.solvers.minimize import Options, minimize
@@ -68,7 +69,7 @@ def search(
         new_limits = rarely(found.moved, lambda held: find_limits(*held), operands, jnp.zeros_like(found.limits))
         return _careful_round(rows, intercepts, start, options, found, new_limits)
 
-    return loop(lambda found: found.unsettled, careful, _in_careful_form(found, rows), rows)
+    return rare_loop(lambda found: found.unsettled, careful, _in_careful_form(found, rows), rows)
 
 
 def _judge(loss: IndexLoss, minimum: Minimum, rows: Rows) -> tuple[Array, Array]:
@@ -79,7 +80,7 @@ def _judge(loss: IndexLoss, minimum: Minimum, rows: Rows) -> tuple[Array, Array]
     return stopped | drifting, drifting | stopped & (minimum.n_iter > 0)
 
 
-@kernel("model", "intercepts")
+@row_kernel("model", "intercepts")
 def _quick_round(
     model: Model,
     rows: Rows,
@@ -128,7 +129,7 @@ def _in_careful_form(found: Search, rows: Rows) -> Search:
     return found._replace(loss=loss, limits=jnp.zeros((*gaps.shape[:2], gaps.shape[-1]), jnp.int8))
 
 
-@kernel("intercepts")
+@row_kernel("intercepts")
 def _careful_round(
     rows: Rows,
     intercepts: tuple[bool, ...],

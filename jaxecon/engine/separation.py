@@ -8,7 +8,7 @@ from jaxecon.engine.index_loss import IndexLoss
 from jaxecon.engine.indices import row_derivatives, row_slopes
 from jaxecon.numerics.basis import departure, orthogonalize, triangular_factor
 from jaxecon.numerics.control import kernel, rarely, ratio
-from jaxecon.numerics.rows import Rows, map_rows, unblock
+from jaxecon.numerics.rows import Rows, map_rows, sum_rows, unblock
 from jaxecon.solvers.cone import one_sided
 
 _NEARLY_CERTAIN = 1e-3
@@ -43,8 +43,8 @@ def still_drifting(loss: IndexLoss, theta: Array, step: Array, rows: Rows) -> Ar
         return ((pull != 0) & (jnp.abs(curvatures * change(block)) > 0.25 * jnp.abs(slopes))).any()
 
     # In a tail that has not underflowed, curvature over slope is below 750, so a short step needs no closer look.
-    longest = map_rows(lambda block: (jnp.abs(change(block)) * (block.weights > 0)).max(), rows).max()
-    return rarely(longest > 0.25 / 750, lambda rows: map_rows(drifts, rows).any(), rows, jnp.asarray(False))
+    long = sum_rows(lambda block: (jnp.abs(change(block)) * (block.weights > 0)).max() > 0.25 / 750, rows)
+    return rarely(long, lambda rows: sum_rows(drifts, rows), rows, jnp.asarray(False))
 
 
 @kernel()

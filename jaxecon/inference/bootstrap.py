@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,19 +14,20 @@ from jaxecon.covariance.cluster import Cluster, Clustered
 from jaxecon.covariance.hac import HAC
 from jaxecon.covariance.independent import Independent
 from jaxecon.data.layout import bucket
+from jaxecon.engine.batching import collect, replication_key
 from jaxecon.engine.derived import require_fit
-from jaxecon.engine.resampling import Draw, IndexRefit, refitter
+from jaxecon.engine.resampling import Draw, refitter
 from jaxecon.errors import InputError, Status, choose, warn, whole_number
 from jaxecon.numerics.control import is_traced, kernel, namespace, ratio
-from jaxecon.numerics.parallel import concurrent_lanes, map_on_cores
+from jaxecon.numerics.parallel import inside_a_trace
 from jaxecon.numerics.rows import Rows, mean, unblock
+from jaxecon.numerics.staging import stage
 from jaxecon.results.bootstrap import Bootstrap
 from jaxecon.results.display import pytree, static
 from jaxecon.results.fit import Fit
 
 MAX_REPS = 10**7
-_BATCH_ENTRIES = 2**14  # rows times draws that are refitted together
-_BATCHES_PER_CALL = 4
+_BATCH_ENTRIES = 2**15  # rows times draws that are refitted together under a transformation
 
 
 def read_key(seed: Any) -> Array:
@@ -65,13 +67,9 @@ class _Resampler:
 
     refit: Any
     plan: Any
-    key: Array
     sizes: Array
     tickets: Array | None  # a unit for each observation, if they are known and few enough to list
     kind: str = static()
-
-    def has_closed_form(self, part: int) -> bool:
-        return part == 0 and isinstance(self.refit, IndexRefit) and self.refit.to_coef is not None
 
     def _by_row(self, values: Array) -> Array:
         shape = self.refit.rows.weights.shape
@@ -95,8 +93,8 @@ class _Resampler:
             else self.tickets[places.astype(jnp.int32)]
         )
 
-    def draw(self, index: Array) -> Draw:
-        key, rows, sizes = jax.random.fold_in(self.key, index), self.refit.rows, self.sizes
+    def draw(self, key: Array) -> Draw:
+        rows, sizes = self.refit.rows, self.sizes
         ones = jnp.ones_like(rows.weights)
         if self.kind == "wild":
             return Draw(ones, rows.y * self._by_row(jax.random.rademacher(key, sizes.shape, sizes.dtype)))
@@ -116,20 +114,14 @@ class _Resampler:
         return Draw(self._by_row(ratio(times, sizes)))
 
 
-@kernel("size", "batch", "part")
-def _chunk(first: Array, resampler: _Resampler, size: int, batch: int, part: int) -> Array:
-    def one(index: Array) -> Array:
-        refit, draw = resampler.refit, resampler.draw(index)
-        if resampler.has_closed_form(part):
-            return refit.in_closed_form(draw, resampler.plan)
-        return refit(draw, resampler.plan)[part]
-
-    return lax.map(one, first + jnp.arange(size), batch_size=batch)
+@kernel()
+def _coefficients(key: Array, resampler: _Resampler) -> Array:
+    return resampler.refit.coefficients(resampler.draw(key), resampler.plan)
 
 
-@functools.lru_cache(maxsize=32)
-def _is_concurrent(jaxpr: Any) -> bool:
-    return concurrent_lanes(jaxpr) > 0
+@kernel()
+def _errors(key: Array, resampler: _Resampler) -> Array:
+    return resampler.refit(resampler.draw(key), resampler.plan)[1]
 
 
 @kernel()
@@ -140,22 +132,23 @@ def _own_errors(resampler: _Resampler) -> Array:
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Details:
     resampler: _Resampler
+    key: Array
     reps: int
     notes: tuple[str, ...] = ()
 
-    def run(self, part: int) -> Any:
-        """Return every draw's coefficients (part 0) or standard errors (part 1), as `(..., reps, k)`."""
-        entries = _BATCH_ENTRIES * (4 if self.resampler.has_closed_form(part) else 1)  # it has few temporaries
-        batch = min(max(entries // self.resampler.refit.rows.weights.size, 1), 64)
-        size = batch * _BATCHES_PER_CALL
-        chunk, firsts = functools.partial(_chunk, size=size, batch=batch, part=part), np.arange(0, self.reps, size)
-        traced = None if is_traced(self.resampler) else _chunk.trace(firsts[0], self.resampler, **chunk.keywords)  # type: ignore[attr-defined]
-        chunks = map_on_cores(chunk, firsts, (self.resampler,), traced is None or _is_concurrent(traced.jaxpr.jaxpr))
-        return namespace(chunks)[0].moveaxis(chunks.reshape(-1, *chunks.shape[2:])[: self.reps], 0, -2)
+    def run(self, one: Callable[[Array, _Resampler], Array]) -> Any:
+        """Return what `one` finds in every draw, as `(..., reps, k)`."""
+        if not is_traced(self.resampler, self.key) and not inside_a_trace():
+            draws = collect(stage(one, self.key, self.resampler)[0], self.key, self.resampler, self.reps)[0]
+            return np.moveaxis(draws, 0, -2)
+        size = min(max(_BATCH_ENTRIES // self.resampler.refit.rows.weights.size, 1), 64, self.reps)
+        indices = jnp.arange(self.reps + -self.reps % size)  # whole batches, as a remainder would compile again
+        draws = lax.map(lambda index: one(replication_key(self.key, index), self.resampler), indices, batch_size=size)
+        return jnp.moveaxis(draws[: self.reps], 0, -2)
 
     @functools.cached_property
     def standard_errors(self) -> tuple[Any, Any]:
-        return _own_errors(self.resampler), self.run(1)
+        return _own_errors(self.resampler), self.run(_errors)
 
 
 def bootstrap(fit: Fit, reps: int = 999, kind: str = "pairs", cluster: Any = None, seed: Any = 0) -> Bootstrap:
@@ -172,10 +165,10 @@ def bootstrap(fit: Fit, reps: int = 999, kind: str = "pairs", cluster: Any = Non
     source, reps = fit.source("bootstrap"), read_reps(reps)
     plan, by = one_way_clusters(source, cluster, "bootstrap")
     _check(fit, kind, plan is not None)
-    resampler = _resampler(fit, kind, plan, read_key(seed))
-    details = _Details(lax.stop_gradient(resampler) if is_traced(resampler) else resampler, reps)
+    resampler = _resampler(fit, kind, plan)
+    details = _Details(lax.stop_gradient(resampler) if is_traced(resampler) else resampler, read_key(seed), reps)
 
-    xp, samples, coef, status = namespace(details.run(0), fit.coef, fit.status)
+    xp, samples, coef, status = namespace(details.run(_coefficients), fit.coef, fit.status)
     samples = xp.where(xp.isnan(coef)[..., None, :] | (status != int(Status.OK))[..., None, None], xp.nan, samples)
     if kind == "residual":  # residuals are smaller than errors
         _, nobs, df_resid = namespace(fit.nobs, fit.df_resid)
@@ -228,7 +221,7 @@ def _check(fit: Fit, kind: str, clustered: bool) -> None:
         )
 
 
-def _resampler(fit: Fit, kind: str, plan: Any, key: Array) -> _Resampler:
+def _resampler(fit: Fit, kind: str, plan: Any) -> _Resampler:
     source, refit = fit._source, refitter(fit)
     rows = refit.rows
     if fit.info.family == "quantile":
@@ -249,7 +242,7 @@ def _resampler(fit: Fit, kind: str, plan: Any, key: Array) -> _Resampler:
     if plan is None:
         robust = kind != "residual" or source.request.vcov != "classical"
         plan = Independent("HC1" if robust else "classical")
-    resampler = _Resampler(refit, plan, key, sizes, tickets, "pairs" if kind == "cluster" else kind)
+    resampler = _Resampler(refit, plan, sizes, tickets, "pairs" if kind == "cluster" else kind)
     return resampler if is_traced(resampler) else jax.device_put(resampler)
 
 

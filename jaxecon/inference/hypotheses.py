@@ -16,6 +16,7 @@ from jaxecon.engine.rowwise import RowwiseScorer, rowwise_objective
 from jaxecon.errors import InputError, Status, listing
 from jaxecon.numerics.control import is_traced, kernel, namespace
 from jaxecon.numerics.linalg import inverse, mahalanobis
+from jaxecon.numerics.passes import row_kernel
 from jaxecon.numerics.precision import real, tolerance
 from jaxecon.numerics.rows import Rows, sum_rows
 from jaxecon.results.estimates import Estimates
@@ -236,7 +237,7 @@ def _reproduce(small: IndexScorer, small_rows: Rows, large: IndexScorer, rows: R
     return large.theta + inverse(moments, keep) @ target
 
 
-@kernel("least_squares")
+@row_kernel("least_squares")
 def _score_statistic(scorer: Any, rows: Rows, keep: Array, point: Array, least_squares: bool) -> tuple[Array, Array]:
     """Return the statistic, and the full model's objective at the point."""
     rowwise = isinstance(scorer, RowwiseScorer)

@@ -21,6 +21,7 @@ from jaxecon.engine.scenarios import Change, Scenarios, describe, show
 from jaxecon.errors import InputError, Status, choose, listing
 from jaxecon.numerics.control import is_traced, kernel, namespace
 from jaxecon.numerics.linalg import against
+from jaxecon.numerics.passes import row_kernel
 from jaxecon.numerics.rows import Rows, map_rows, sum_rows
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit
@@ -310,7 +311,7 @@ def _each_row(
     )
 
 
-@kernel("model", "predict", "logged", "count")
+@row_kernel("model", "predict", "logged", "count")
 def _average(
     model: Model,
     predict: str,

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxecon.numerics.code_memory import make_room_to_compile
 
 T = TypeVar("T")
+RARE_LOOP = "rare_route_is_needed"  # the name of its test, by which `routes` finds it
 
 
 def is_traced(*trees: Any) -> bool:
@@ -67,13 +68,17 @@ def while_loop(unfinished: Callable[[T], Any], body: Callable[[T], T], state: T,
     return lax.while_loop(unfinished, lambda state: tie(body(state), like), tie(state, like))
 
 
-def loop(unfinished: Callable[[T], Any], body: Callable[[T], T], state: T, like: Any) -> T:
-    """Apply `body` while `unfinished`; `like` holds the data that the body reads."""
+def rare_loop(unfinished: Callable[[T], Any], body: Callable[[T], T], state: T, like: Any) -> T:
+    """Apply `body` while `unfinished`, which is seldom true at all; `like` holds the data that the body reads."""
     while not is_traced(going := unfinished(state)):
         if not going:
             return state
         state = body(state)
-    return while_loop(unfinished, body, state, like)
+
+    def rare_route_is_needed(state: T) -> Any:
+        return unfinished(state)
+
+    return while_loop(rare_route_is_needed, body, state, like)
 
 
 def rarely(needed: Any, compute: Callable[[Any], T], operands: Any, default: T) -> T:
@@ -89,7 +94,7 @@ def rarely(needed: Any, compute: Callable[[Any], T], operands: Any, default: T) 
         flag, held = lax.optimization_barrier((state[0], operands))
         return jnp.zeros_like(flag), compute(held)
 
-    return while_loop(lambda state: state[0], body, (needed, default), operands)[1]
+    return rare_loop(lambda state: state[0], body, (needed, default), operands)[1]
 
 
 @jax.custom_jvp

@@ -12,6 +12,8 @@ from jaxecon.numerics.control import ratio, tie
 from jaxecon.numerics.precision import tolerance
 
 _LONG, _PIECE = 2**15, 2048
+# From 32 rows LAPACK wakes its own threads, which then spin and take cores from XLA's. Large matrices repay that.
+_BY_PANELS = range(32, 640)
 _NARROW = 12
 _VERY_NARROW = 8  # where even a product for each column beats the matrix product
 
@@ -72,9 +74,29 @@ def from_triangle(entries: Array, size: int) -> Array:
 
 def inverse_root(matrix: Array) -> Array:
     """Return the upper triangular `T` with `T T' = inv(matrix)`; NaN unless it is positive definite."""
+    if len(matrix) in _BY_PANELS and jax.default_backend() == "cpu":
+        return _inverse_root_by_panels(matrix)
     lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True, transpose_a=True)
+
+
+def _inverse_root_by_panels(matrix: Array) -> Array:
+    """Eliminate a few rows at a time from `[matrix | I]`, which leaves `[L' | inv(L)]`."""
+    size = len(matrix)
+    panels = -(-size // (_BY_PANELS.start - 1))
+    width = -(-size // panels)
+    full = panels * width
+    identity = jnp.eye(full, dtype=matrix.dtype)
+
+    def eliminate(both: Array, first: Array) -> tuple[Array, Array]:
+        rows = lax.dynamic_slice_in_dim(both, first, width)
+        rows = inverse_root(lax.dynamic_slice_in_dim(rows, first, width, 1)).T @ rows
+        return both - rows[:, :full].T @ rows, rows[:, full:]
+
+    both = jnp.concatenate([identity.at[:size, :size].set(matrix), identity], 1)
+    root = lax.scan(eliminate, both, width * jnp.arange(panels))[1].reshape(full, full)[:size, :size].T
+    return jnp.where(jnp.isfinite(root[-1, -1]), root, jnp.nan)
 
 
 def complete(matrix: Array, keep: Array) -> Array:

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxecon.numerics.control import namespace, tie
 
 T = TypeVar("T")
+ROW_SUM = "sum_over_blocks"  # the name by which `passes` finds each sum in a program
 
 
 class Rows(NamedTuple):
@@ -36,28 +37,38 @@ def _first(tree: T) -> T:
     return jax.tree.map(lambda leaf: leaf[0], tree)
 
 
-def fold_rows(update: Callable[[T, Rows], T], total: T, rows: Rows) -> T:
-    """Run `total = update(total, block)` over the blocks that have any weight."""
-    if len(rows.weights) == 1:
-        return update(total, _first(rows))
+def _occupied(rows: Rows) -> Array:
+    return (rows.weights != 0).any(-1)
 
+
+def _fold_blocks(update: Callable[[T, Rows], T], total: T, rows: Rows, chosen: Array) -> T:
     def step(total: T, index: Array) -> tuple[T, None]:
         def visit(total: T) -> T:
             return update(total, jax.tree.map(lambda leaf: leaf[index], rows))
 
-        return lax.cond(occupied[index], visit, lambda total: total, total), None
+        return lax.cond(chosen[index], visit, lambda total: total, total), None
 
-    occupied = (rows.weights != 0).any(-1)
     return lax.scan(step, tie(total, rows), jnp.arange(len(rows.weights)))[0]
 
 
+def fold_rows(update: Callable[[T, Rows], T], total: T, rows: Rows) -> T:
+    """Run `total = update(total, block)` over the blocks that have any weight."""
+    if len(rows.weights) == 1:
+        return update(total, _first(rows))
+    return _fold_blocks(update, total, rows, _occupied(rows))
+
+
 def sum_rows(term: Callable[[Rows], T], rows: Rows) -> T:
-    """Add up `term(block)`, which may be any pytree."""
+    """Add up `term(block)`, which may be any pytree. Booleans add as `or`."""
     if len(rows.weights) == 1:
         return term(_first(rows))
     term = jax.jit(term)  # so that it is traced once for its shape and its use
-    zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(term, _first(rows)))
-    return fold_rows(lambda total, block: jax.tree.map(jnp.add, total, term(block)), zeros, rows)
+
+    def sum_over_blocks(chosen: Array) -> T:
+        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(term, _first(rows)))
+        return _fold_blocks(lambda total, block: jax.tree.map(jnp.add, total, term(block)), zeros, rows, chosen)
+
+    return jax.jit(sum_over_blocks)(_occupied(rows))
 
 
 def repeated_sum(

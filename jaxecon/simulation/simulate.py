@@ -16,11 +16,11 @@ import jax
 import numpy as np
 import psutil
 
+from jaxecon.engine.batching import Deliver, allocate, replicate, store
 from jaxecon.errors import InputError, listing, whole_number
 from jaxecon.numerics.precision import real
 from jaxecon.numerics.staging import Staged, stage
 from jaxecon.simulation import processes
-from jaxecon.simulation.batching import allocate, replicate, store
 from jaxecon.simulation.checkpoint import Checkpoint, refusal
 from jaxecon.simulation.study import Study
 
@@ -88,7 +88,7 @@ class _Run(NamedTuple):
     results: list[np.ndarray]
     folder: Checkpoint | None
 
-    def _replicate(self, wanted: np.ndarray, deliver: Callable[[range, list[np.ndarray]], None]) -> Any:
+    def _replicate(self, wanted: np.ndarray, deliver: Deliver) -> Any:
         edges = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).tolist()
         spans = [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
         return contextlib.closing(

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxecon.engine.batching import replication_key
 from jaxecon.errors import InputError, listing
 from jaxecon.results.display import report
 from jaxecon.simulation import performance
-from jaxecon.simulation.batching import replication_key
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -1,0 +1,51 @@
+"""Take a traced program apart into its steps."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend import core
+
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+
+
+def variables(atoms: Sequence[Any]) -> list[Any]:
+    """Leave out the literals."""
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def read(known: dict[Any, Any], atoms: Sequence[Any]) -> list[Any]:
+    """Return the values of variables and literals."""
+    return [atom.val if isinstance(atom, core.Literal) else known[atom] for atom in atoms]
+
+
+def every_step(step: Any) -> Iterator[Any]:
+    """Yield a step and all those within it."""
+    yield step
+    for part in core.jaxprs_in_params(step.params):
+        for inner in part.eqns:
+            yield from every_step(inner)
+
+
+def called_by(step: Any) -> Any:
+    """Return the program that a step merely calls, or None."""
+    return step.params[_CALLS[step.primitive.name]] if step.primitive.name in _CALLS else None
+
+
+def pruned(jaxpr: Any) -> Any:
+    """Drop the steps that no result depends on."""
+    needed, kept = set(variables(jaxpr.outvars)), []
+    for step in reversed(jaxpr.eqns):
+        if step.effects or needed.intersection(step.outvars):
+            kept.append(step)
+            needed.update(variables(step.invars))
+    return jaxpr.replace(eqns=kept[::-1])
+
+
+def excerpt(jaxpr: Any, steps: Sequence[Any]) -> Any:
+    """Return consecutive steps as a program, from what they read to what the rest of `jaxpr` reads of them."""
+    own, made = set(map(id, steps)), dict.fromkeys(variable for step in steps for variable in step.outvars)
+    others = (step.invars for step in jaxpr.eqns if id(step) not in own)
+    wanted = {variable for atoms in (jaxpr.outvars, *others) for variable in variables(atoms)}
+    inputs = dict.fromkeys(variable for step in steps for variable in variables(step.invars) if variable not in made)
+    debug_info = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
+    return core.Jaxpr([], list(inputs), [v for v in made if v in wanted], list(steps), jaxpr.effects, debug_info)
