@@ -142,7 +142,11 @@ def measure(name):
             continue
         peers[label] = result[0] / peer.units / (cores() if peer.split else 1)
         count = min(len(answer), len(result[1]))
-        if count and not (gap := np.abs(result[1][:count] - answer[:count]).max() / np.abs(answer[:count]).max()) <= work.rtol:
+        if (
+            count
+            and not (gap := np.abs(result[1][:count] - answer[:count]).max() / np.abs(answer[:count]).max())
+            <= work.rtol
+        ):
             notes.append(f"{label} DISAGREES by {gap:.1e}")
     memory = f"{peak / 2**20:.0f} MB" + (f" ({peak / work.design_bytes:.1f}x)" if work.design_bytes else "")
     return {

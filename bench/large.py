@@ -146,7 +146,9 @@ def effects(n, by_formula):
     slopes = "s <- avg_slopes(f); s$std.error[match(paste0('X', 1:10), s$term)]"
     peers = {"statsmodels": Python("statsmodels", lambda: other().get_margeff().margeff_se)}
     if n <= 10**5:
-        peers["marginaleffects"] = R("marginaleffects", slopes, {"X": X, "y": y}, setup="f <- glm(y ~ ., binomial, data.frame(y, X))")
+        peers["marginaleffects"] = R(
+            "marginaleffects", slopes, {"X": X, "y": y}, setup="f <- glm(y ~ ., binomial, data.frame(y, X))"
+        )
     return Workload(lambda: je.margins(fit).se, peers, 1e-3, design_bytes=8 * 11 * n)
 
 

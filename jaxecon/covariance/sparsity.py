@@ -5,9 +5,9 @@ from jax import Array, lax
 from jax.scipy.special import ndtri
 
 from jaxecon.numerics.control import ratio
+from jaxecon.numerics.normal import normal_pdf
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.selection import sample_quantile
-from jaxecon.numerics.special import normal_pdf
 
 _Z_975 = 1.959963984540054
 

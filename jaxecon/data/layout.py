@@ -11,13 +11,14 @@ import numpy as np
 import psutil
 
 from jaxecon.errors import InputError
-from jaxecon.numerics.control import is_traced
+from jaxecon.numerics.control import is_traced, to_device
 from jaxecon.numerics.parallel import cores
 from jaxecon.numerics.precision import real
 from jaxecon.numerics.rows import unblock
 
 MAX_COLUMNS = 10_000
 _BLOCK = 2048
+_SMALL = 2**15  # entries, which take less time to copy than `device_put` takes to start
 _ALIGNMENT = 64  # bytes; JAX takes a host buffer without copying only at this alignment
 
 
@@ -71,9 +72,12 @@ class Layout(NamedTuple):
             padded = jnp.pad(values.astype(dtype), padding) if padding[-1][1] else values.astype(dtype)
             return jnp.moveaxis(padded.reshape(*values.shape[:-1], self.blocks, self.size), -2, 0)
         values = np.asarray(values)
-        return self.fill(
-            values.shape[:-1], lambda out, rows: np.copyto(out, _spread(values, rows, out), "unsafe"), dtype
-        )
+
+        def write(out: np.ndarray, rows: slice) -> None:
+            part = values[..., rows]
+            np.copyto(out, _spread(part, len(out)) if len(out) > 1 else part, "unsafe")
+
+        return self.fill(values.shape[:-1], write, dtype)
 
     def fill(self, shape: tuple[int, ...], write: Callable[[np.ndarray, slice], Any], dtype: Any = None) -> Any:
         """Build a packed array through `write(out, rows)`, where `out` is `(blocks, *shape, size)` for those rows."""
@@ -86,15 +90,15 @@ class Layout(NamedTuple):
             pieces.append((buffer[whole : whole + 1, ..., :rest], slice(self.n - rest, self.n)))
         _in_parallel(write, pieces)
         with jax.ensure_compile_time_eval():
-            return jax.device_put(buffer)
+            return to_device(buffer, self.blocks == 1 and buffer.size <= _SMALL)
 
     def unpack(self, blocked: Any) -> Any:
         """Turn `(blocks, ..., size)` back into `(..., n)`."""
         return unblock(blocked, self.n)
 
 
-def _spread(values: np.ndarray, rows: slice, like: np.ndarray) -> np.ndarray:
-    return np.moveaxis(values[..., rows].reshape(*values.shape[:-1], len(like), like.shape[-1]), -2, 0)
+def _spread(values: np.ndarray, blocks: int) -> np.ndarray:
+    return np.moveaxis(values.reshape(*values.shape[:-1], blocks, values.shape[-1] // blocks), -2, 0)
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -42,12 +42,14 @@ class MatrixCoding:
         else:
             array = columns.raw_array(new, "new")
             one_row = array.ndim == 0 or (array.ndim == 1 and len(self.variables) > 1)
-            xp, values = namespace(_as_matrix(array.reshape(1, -1) if one_row else array, "new").T.astype(float))
+            xp, values = namespace(
+                _as_matrix(array.reshape(1, -1) if one_row else array, "new").T.astype(float, copy=False)
+            )
         if len(values) != len(self.variables):
             raise InputError(f"new has {len(values)} columns, but the fit has {len(self.variables)} regressors.")
         if xp is np and np.isinf(values).any():
             raise InputError(f"{self.variables[np.isinf(values).any(1).argmax()]} is infinite in new.")
-        return xp.concatenate([xp.ones((int(self.intercept), values.shape[1])), values])
+        return xp.concatenate([xp.ones((1, values.shape[1])), values]) if self.intercept else values
 
 
 def _numeric_column(table: Table, label: Any) -> Any:

@@ -17,10 +17,10 @@ from jaxecon.numerics.compensated import exact_dot, exact_sum
 from jaxecon.numerics.control import is_traced, kernel, rarely, ratio, shadow, tie, while_loop
 from jaxecon.numerics.linalg import complete, gram, inflation, inverse
 from jaxecon.numerics.logarithm import log
+from jaxecon.numerics.normal import LOG_ROOT_2PI
 from jaxecon.numerics.passes import row_kernel
 from jaxecon.numerics.precision import epsilon, tolerance
 from jaxecon.numerics.rows import Rows, map_rows, mean, repeated_sum, sum_rows
-from jaxecon.numerics.special import LOG_ROOT_2PI
 
 _MAX_REFINEMENTS = 6
 

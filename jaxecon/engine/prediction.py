@@ -22,6 +22,7 @@ from jaxecon.engine.scenarios import Scenarios
 from jaxecon.errors import InputError, choose
 from jaxecon.numerics.basis import departure
 from jaxecon.numerics.control import is_traced, kernel, namespace
+from jaxecon.numerics.precision import real
 from jaxecon.numerics.rows import Rows, map_rows
 from jaxecon.results.display import derived
 from jaxecon.results.estimates import Estimates
@@ -66,7 +67,7 @@ def separating_directions(fit: Fit) -> Array | None:
     return xp.where(unbounded.any(), null, 0)
 
 
-def _predict_block(model: Model, kind: str, coef: Array, null: Array | None, block: Rows) -> Array:
+def predict_block(model: Model, kind: str, coef: Array, null: Array | None, block: Rows) -> Array:
     indices = indices_at(model, coef, block)
     if kind == "index" and block.limits is not None:
         indices = jnp.where(block.limits[: len(indices)] == 0, indices, jnp.inf * indices)
@@ -76,14 +77,14 @@ def _predict_block(model: Model, kind: str, coef: Array, null: Array | None, blo
 
 @kernel("model", "kind")
 def predict_rows(model: Model, kind: str, coef: Array, null: Array | None, rows: Rows) -> Array:
-    return map_rows(lambda block: _predict_block(model, kind, coef, null, block), rows)
+    return map_rows(lambda block: predict_block(model, kind, coef, null, block), rows)
 
 
 @kernel("model", "kind")
 def _predict_gradient(model: Model, kind: str, coef: Array, rows: Rows) -> Array:
     def one_row(row: Rows) -> Array:
         block = jax.tree.map(lambda leaf: leaf[..., None], row)
-        return jax.jacrev(lambda coef: _predict_block(model, kind, coef, None, block)[:, 0])(coef)
+        return jax.jacrev(lambda coef: predict_block(model, kind, coef, None, block)[:, 0])(coef)
 
     return map_rows(jax.vmap(one_row, -1, -1), rows)
 
@@ -121,7 +122,7 @@ class Predictor:
             name: pack_records(layout, namespace(v)[0].broadcast_to(v, (layout.n,)), False)
             for name, v in values.items()
         }
-        ones = layout.pack(np.ones(layout.n))
+        ones = np.broadcast_to(np.ones((), real()), (layout.blocks, layout.size))
         return Rows(designs, None, ones, ones, packed.pop("offset", None), extra=packed)
 
     def sample_rows(self, fit: Fit, options: dict[str, Any]) -> tuple[Layout, Rows]:

@@ -23,6 +23,7 @@ from jaxecon.numerics.linalg import complete, gram, inflation, inverse, inverse_
 from jaxecon.numerics.parallel import map_on_cores
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import Rows, concatenate_rows, take, unblock
+from jaxecon.numerics.selection import first_true, weighted_quantile
 from jaxecon.solvers.interior import Window, basis_in_window, screens, starting_basis
 from jaxecon.solvers.simplex import Program, simplex
 
@@ -144,10 +145,13 @@ def working_fit(solved: Solved, program: Program) -> tuple[Array, Array]:
 
 
 def null_objectives(taus: Any, program: Program, intercept: bool) -> Any:
-    """Return the least loss without regressors at each tau, all from one sort."""
+    """Return the least loss without regressors at each tau."""
     xp, taus, y, weights = namespace(taus, program.y, program.weights)
     if not intercept:
         return (taus * xp.maximum(y, 0).dot(weights)) + (1 - taus) * xp.maximum(-y, 0).dot(weights)
+    if xp is jnp and taus.ndim == 0:  # XLA counts far faster than it sorts
+        row = first_true((y == weighted_quantile(y, weights, taus * weights.sum())) & (weights > 0))
+        return check(y[row], y, taus) @ weights
     order = xp.argsort(y)
     y, weights = y[order] - y[weights.argmax()], weights[order]
     mass, moment = xp.cumsum(weights), xp.cumsum(weights * y)

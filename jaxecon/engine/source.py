@@ -1,6 +1,7 @@
 """A fit's hold on its data, and the last step of every estimator."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import numpy as np
@@ -68,8 +69,9 @@ def conclude(info: Info, source: Source, plan: Any, known: tuple[str, ...] = ())
 
 def _notes(info: Info, source: Source, inferred: Inferred) -> list[str]:
     def named(mask: Any) -> str:
-        flags: Any = np.asarray(mask).reshape(-1, len(info.names)).any(0)
-        return listing(name for name, flagged in zip(info.names, flags, strict=True) if flagged)
+        if not (flags := np.asarray(mask)).any():
+            return ""
+        return listing(itertools.compress(info.names, flags.reshape(-1, len(info.names)).any(0)))
 
     fields, notes = inferred.fields, []
     statuses = set(np.asarray(fields["status"]).ravel().tolist())
@@ -87,15 +89,14 @@ def _notes(info: Info, source: Source, inferred: Inferred) -> list[str]:
         )
     elif terms := named(source.optimum.unbounded):
         notes.append(f"Not identified at the last iterate: {terms}.")
-    iterations = int(np.max(fields["n_iter"]))
     for status, reason in _FAILURES.items():
         if status in statuses:
-            notes.append(f"The fit did not converge: after {iterations} iterations {reason}")
+            notes.append(f"The fit did not converge: after {np.asarray(fields['n_iter']).max()} iterations {reason}")
     if terms := named(inferred.no_se):
         notes.append(f"No standard error for {terms}: {_why_no_se(info, fields)}.")
-    if np.any(fields["facts"].get("at_boundary", False)):
+    if np.asarray(fields["facts"].get("at_boundary", False)).any():
         notes.append(f"{info.names[-1]} is at its boundary of zero, so this is the model without it.")
-    if np.any(fields["facts"].get("clipped", False)):
+    if np.asarray(fields["facts"].get("clipped", False)).any():
         notes.append("The multiway covariance had negative eigenvalues, which were set to zero.")
     return notes
 

@@ -1,11 +1,12 @@
 """Specification tests for linear least squares. With precision weights they apply to the weighted residuals."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxecon.data.matrix import pack_matrix, read_matrix
 from jaxecon.data.sample import PerRow
@@ -16,9 +17,9 @@ from jaxecon.engine.least_squares import least_squares
 from jaxecon.engine.optimum import infer
 from jaxecon.engine.requests import time_order
 from jaxecon.errors import InputError, Status, choose, whole_number
-from jaxecon.numerics.control import is_traced, kernel, namespace, ratio
+from jaxecon.numerics.control import is_traced, kernel, namespace, rarely, ratio
 from jaxecon.numerics.linalg import inverse, mahalanobis
-from jaxecon.numerics.rows import Rows, map_rows, mean, take
+from jaxecon.numerics.rows import Rows, map_rows, mean, sum_rows, take
 from jaxecon.results.display import derived
 from jaxecon.results.fit import Fit
 from jaxecon.results.test import Test
@@ -26,15 +27,20 @@ from jaxecon.results.test import Test
 MAX_AUXILIARY_COLUMNS = 2000
 
 
-def _regression(fit: Fit, test: str) -> tuple[Any, Rows]:
-    """Return the source, and rows holding the centered regressors and the residuals."""
+def _residual_inputs(fit: Fit, test: str) -> tuple[IndexScorer, Rows, Array, Array]:
     require_fit(fit, test)
     source = fit.source(test)
     if fit.info.family != "least squares" or not source.sample.codings:
         raise InputError(f"{test} applies to linear least squares, not to this model ({fit.info.title}).")
-    if not is_traced(fit) and np.any(fit.facts["noise"]):
+    if not is_traced(fit) and np.asarray(fit.facts["noise"]).any():
         raise InputError(f"{test} is undefined for a perfect fit, whose residuals are only rounding.")
-    return source, _residual_rows(source.optimum.scorer, source.rows, fit.status, fit.facts["noise"])
+    return source.optimum.scorer, source.rows, fit.status, fit.facts["noise"]
+
+
+def _regression(fit: Fit, test: str) -> tuple[Any, Rows]:
+    """Return the source, and rows holding the centered regressors and the residuals."""
+    rows = _residual_rows(*_residual_inputs(fit, test))
+    return fit._source, rows
 
 
 @kernel()
@@ -54,12 +60,13 @@ def _standardized(rows: Rows) -> Rows:
     return Rows((rows.X[0] * root[:, None],), rows.y * root, rows.counts, rows.counts)
 
 
-@kernel("products")
-def _variance_regression(rows: Rows, regressors: Array, products: bool) -> Rows:
-    regressors = jnp.concatenate([jnp.ones_like(regressors[:, :1]), regressors], 1)
+@kernel("intercept", "products")
+def _variance_regression(rows: Rows, regressors: Array, intercept: bool, products: bool) -> Rows:
+    regressors = jnp.concatenate([jnp.ones_like(regressors[:, :1]), regressors[:, int(intercept) :]], 1)
     if products:
-        first, second = np.triu_indices(regressors.shape[1])
-        regressors = regressors[:, first] * regressors[:, second]
+        regressors = jnp.concatenate(
+            [regressors[:, j:] * regressors[:, j, None] for j in range(regressors.shape[1])], 1
+        )
     return Rows((regressors,), _standardized(rows).y ** 2, rows.counts, rows.counts)
 
 
@@ -82,12 +89,13 @@ def breusch_pagan(fit: Fit, regressors: Any = None, *, studentize: bool = True) 
     True
     """
     source, rows = _regression(fit, "breusch_pagan")
-    sample, design = source.sample, rows.X[0][:, int(source.has_intercept()) :]
+    sample, design = source.sample, rows.X[0]
     if regressors is not None:
         table = Table(n=sample.n)
         table.index = None if sample.table.index is None else sample.table.index[sample.used()]
         design = pack_matrix(sample.layout, *read_matrix(regressors, False, table)[:2])
-    return _variance_test(_variance_regression(rows, design, False), "Breusch-Pagan test", studentize)
+    intercept = regressors is None and source.has_intercept()
+    return _variance_test(_variance_regression(rows, design, intercept, False), "Breusch-Pagan test", studentize)
 
 
 def white(fit: Fit) -> Test:
@@ -97,11 +105,11 @@ def white(fit: Fit) -> Test:
     2
     """
     source, rows = _regression(fit, "white")
-    design = rows.X[0][:, int(source.has_intercept()) :]
-    size = (design.shape[1] + 1) * (design.shape[1] + 2) // 2
+    intercept = source.has_intercept()
+    size = math.comb(rows.X[0].shape[1] - intercept + 2, 2)
     if size > MAX_AUXILIARY_COLUMNS or (size >= source.sample.n and "freq_weights" not in source.sample.vectors):
         raise InputError(f"White's test needs {size:,} columns here, which is too many. Use je.breusch_pagan.")
-    return _variance_test(_variance_regression(rows, design, True), "White test")
+    return _variance_test(_variance_regression(rows, rows.X[0], intercept, True), "White test")
 
 
 def _in_time_order(fit: Fit, time: Any, test: str) -> tuple[Rows, Array, Any]:
@@ -125,7 +133,10 @@ def _ordered(rows: Rows, order: Array) -> Rows:
 def _with_lagged_residuals(rows: Rows, periods: Array, lags: int) -> Rows:
     residual, periods = rows.y[0], jnp.where(rows.counts[0] > 0, periods, jnp.inf)
     wanted = periods - jnp.arange(1, lags + 1)[:, None]
-    place = jnp.searchsorted(periods, wanted)
+    # Without gaps, a lag is so many rows back, and only otherwise is it searched for.
+    back = jnp.maximum(jnp.arange(len(periods), dtype=jnp.int32) - jnp.arange(1, lags + 1, dtype=jnp.int32)[:, None], 0)
+    gaps = ((jnp.diff(periods) != 1) & (rows.counts[0, 1:] > 0)).any()
+    place = rarely(gaps, lambda held: jnp.searchsorted(*held), lax.stop_gradient((periods, wanted)), back)
     lagged = jnp.where((periods[place] == wanted) & (rows.counts[0] > 0), residual[place], 0)
     return rows._replace(X=(jnp.concatenate([rows.X[0], lagged[None]], 1),))
 
@@ -181,7 +192,7 @@ def _durbin_watson(rows: Rows, periods: Array, keep: Array, valid: Array) -> tup
     center = first / df
     variance = 2 * (second - first * center) / (df * (df + 2))
     total = center * (4 - center) / variance - 1
-    a, b = jax.lax.stop_gradient((total * center / 4, total * (1 - center / 4)))
+    a, b = lax.stop_gradient((total * center / 4, total * (1 - center / 4)))
     # The continued fraction converges too slowly where the beta is already normal.
     z = (stat - center) / jnp.sqrt(variance)
     large, betainc = total > 1e5, jax.scipy.special.betainc
@@ -234,12 +245,12 @@ def jarque_bera(fit: Fit) -> Test:
     >>> je.jarque_bera(je.ols("foodexp ~ income", je.datasets.engel())).df.item()
     2
     """
-    return Test(_jarque_bera(_regression(fit, "jarque_bera")[1]), np.int64(2), "Jarque-Bera test")
+    return Test(_jarque_bera(*_residual_inputs(fit, "jarque_bera")), np.int64(2), "Jarque-Bera test")
 
 
 @kernel()
-def _jarque_bera(rows: Rows) -> Array:
-    rows = _standardized(rows)
+def _jarque_bera(*inputs: Any) -> Array:
+    rows = _standardized(_residual_rows(*inputs))
     deviation = rows.y - mean(rows, rows.y)
     deviation /= jnp.sqrt(mean(rows, deviation**2))
     return rows.counts.sum() * (mean(rows, deviation**3) ** 2 / 6 + (mean(rows, deviation**4) - 3) ** 2 / 24)
@@ -258,15 +269,18 @@ def vif(fit: Fit) -> Any:
     source = fit.source("vif")
     if not source.sample.codings or source.sample.designs[0].ndim != 3:
         raise InputError(f"vif needs a model with regressors, not this one ({fit.info.title}).")
-    intercept = source.sample.codings[0].intercept
-    design = source.rows.X[0] if source.transformed == "whitened" else source.sample.designs[0]
-    rows = Rows((design,), source.rows.weights, source.rows.weights, source.rows.counts)
+    sample, intercept = source.sample, source.sample.codings[0].intercept
+    if fit.info.family == "least squares" and source.transformed != "constrained":
+        return _inflation_factors(source.rows, source.optimum, intercept)
+    # Any outcome will do, and one that is not fitted perfectly keeps to the quick route.
+    outcome = sample.layout.pack(np.arange(sample.n) % 3)
+    rows = Rows(sample.designs[:1], outcome, source.rows.weights, source.rows.counts)
     return _inflation_factors(rows, least_squares(rows, intercept), intercept)
 
 
 @kernel("intercept")
 def _inflation_factors(rows: Rows, found: Any, intercept: bool) -> Array:
     loss = found.scorer.loss if intercept else found.scorer.loss.uncentered()
-    squares = map_rows(lambda block: jnp.square(loss.gap_design(block)[0]) @ block.weights, rows).sum(0)
+    squares = sum_rows(lambda block: jnp.square(loss.gap_design(block)[0]) @ block.weights, rows)
     factors = squares * ((found.to_coef @ found.bread) * found.to_coef).sum(1)
     return jnp.where(found.collinear, jnp.inf, factors)[int(intercept) :]

@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxecon.numerics.special import log_gumbel_cdf, log_normal_cdf, softplus
+from jaxecon.numerics.normal import log_normal_cdf
+from jaxecon.numerics.special import log_gumbel_cdf, softplus
 
 
 def logit(index: Array, y: Array) -> Array:

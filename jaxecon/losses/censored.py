@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxecon.numerics.logarithm import log
-from jaxecon.numerics.special import LOG_ROOT_2PI, log_normal_cdf
+from jaxecon.numerics.normal import LOG_ROOT_2PI, log_normal_cdf
 
 
 def normal(z: Array, sigma: Array) -> Array:

@@ -1,11 +1,14 @@
 """Losses for ordered and nominal outcomes."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxecon.numerics.logarithm import log, log1p
-from jaxecon.numerics.special import LOG_ROOT_2PI, log1mexp, normal_tail, softplus
+from jaxecon.numerics.normal import LOG_ROOT_2PI, outer_hazard
+from jaxecon.numerics.special import log1mexp, softplus
 
 _FAR = 800.0  # exp(-800) is zero
 
@@ -28,34 +31,43 @@ def normal_interval(lower: Array, upper: Array) -> Array:
     return _normal_interval(*_finite(lower, upper))
 
 
+@jax.jit
+def _between(lower: Array, upper: Array) -> tuple[Array, Array, Array]:
+    """Return the loss, and the density at each end over the probability."""
+    # In one tail, the density at the nearer end is factored out, so that nothing underflows.
+    one_tail, nearer = (lower > 0) | (upper < 0), jnp.where(lower > 0, lower, upper)
+    log_scale = jnp.where(one_tail, 0, LOG_ROOT_2PI)
+    nearer = jnp.where(one_tail, nearer, 0)
+    densities = [jnp.exp((nearer - end) * (nearer + end) / 2 - log_scale) for end in (lower, upper)]
+    low, high = (density / outer_hazard(end) for density, end in zip(densities, (lower, upper), strict=True))
+    mass = jnp.where(one_tail, jnp.abs(high - low), 1 - low - high)
+    loss = jnp.where(
+        one_tail, nearer * nearer / 2 + LOG_ROOT_2PI - log(mass), -log1p(-jnp.where(one_tail, 0, low + high))
+    )
+    return jnp.where(lower <= upper, loss, jnp.nan), densities[0] / mass, densities[1] / mass
+
+
+@jax.custom_jvp
+def _hazards(lower: Array, upper: Array) -> tuple[Array, Array]:
+    return _between(lower, upper)[1:]
+
+
+@_hazards.defjvp
+def _hazards_jvp(ends: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
+    low, high = _hazards(*ends)
+    change = low * tangents[0] - high * tangents[1]
+    return (low, high), (low * (change - ends[0] * tangents[0]), high * (change - ends[1] * tangents[1]))
+
+
 @jax.custom_jvp
 def _normal_interval(lower: Array, upper: Array) -> Array:
-    mirrored = lower + upper > 0  # the lower tail is the one with small numbers
-    low, high = jnp.where(mirrored, -upper, lower), jnp.where(mirrored, -lower, upper)
-    tails = normal_tail(low), normal_tail(high)
-
-    # Where the tails would underflow, the density at the nearer end is factored out.
-    edge = 30 if jnp.finfo(low.dtype).bits == 64 else 9
-    far, deep, near = high < -edge, jnp.maximum(-low, edge), jnp.maximum(-high, edge)
-    scaled = _far_tail_over_density(near) - _far_tail_over_density(deep) * jnp.exp((near - deep) * (near + deep) / 2)
-    logged = log(jnp.where(far, scaled, jnp.where(high < 0, tails[1] - tails[0], 1)))
-    straddling = log1p(jnp.where(high < 0, 0, -tails[0] - tails[1]))
-    return jnp.where(far, high * high / 2 + LOG_ROOT_2PI, 0) - logged - straddling
-
-
-def _far_tail_over_density(x: Array) -> Array:
-    """Return the asymptotic series of Mills' ratio."""
-    shrink, series = 1 / (x * x), jnp.ones_like(x)
-    for odd in range(13, 0, -2):
-        series = 1 - odd * shrink * series
-    return series / x
+    return _between(lower, upper)[0]
 
 
 @_normal_interval.defjvp
 def _normal_interval_jvp(ends: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    loss = _normal_interval(*ends)
-    low, high = (jnp.exp(loss - end * end / 2 - LOG_ROOT_2PI) for end in ends)
-    return loss, low * tangents[0] - high * tangents[1]
+    low, high = _hazards(*ends)
+    return _normal_interval(*ends), low * tangents[0] - high * tangents[1]
 
 
 def choice(advantages: Array, rival: Array) -> Array:

@@ -16,8 +16,8 @@ from jaxecon.engine.prediction import Predictor
 from jaxecon.errors import InputError
 from jaxecon.models.common import LikelihoodOptions, Setup, set_up
 from jaxecon.numerics.control import is_traced, namespace
+from jaxecon.numerics.normal import LOG_ROOT_2PI, log_normal_cdf, normal_cdf
 from jaxecon.numerics.rows import Rows
-from jaxecon.numerics.special import LOG_ROOT_2PI, log_normal_cdf, normal_cdf
 from jaxecon.results.fit import Fit
 
 
@@ -45,7 +45,8 @@ class Latent(Model):
         return ("sigma",)
 
     def gaps(self, indices: Array, y: Any) -> Array:
-        return jnp.stack([indices[1] * y[0] - indices[0], indices[1]])
+        index, precision = jnp.unstack(indices)
+        return jnp.stack([precision * y[0] - index, precision])
 
     def supports(self, y: Any) -> Array:
         return jnp.isfinite(y[0] + y[1])
@@ -89,7 +90,8 @@ class Tobit(Latent):
     kinds = (*Latent.kinds, "truncated", "uncensored")
 
     def loss(self, gaps: Array, y: Any) -> Array:
-        return losses.tobit(gaps[0], 1 / gaps[1], y[2]) + jnp.where(gaps[1] > 0, (y[2] == 0) * y[1], jnp.nan)
+        z, precision = jnp.unstack(gaps)
+        return losses.tobit(z, 1 / precision, y[2]) + jnp.where(precision > 0, (y[2] == 0) * y[1], jnp.nan)
 
     def pull(self, gaps: Array, y: Any) -> Array:
         return jnp.stack([-y[2], jnp.abs(y[2])])
@@ -104,9 +106,10 @@ class Truncated(Latent):
     convex = False
 
     def loss(self, gaps: Array, y: Any) -> Array:
-        low, high = (jnp.where(jnp.isinf(d), d, gaps[0] + gaps[1] * jnp.where(jnp.isinf(d), 0, d)) for d in y[2:])
+        z, precision = jnp.unstack(gaps)
+        low, high = (jnp.where(jnp.isinf(d), d, z + precision * jnp.where(jnp.isinf(d), 0, d)) for d in y[2:])
         inside = log_normal_cdf(-low if self.side < 0 else high) if self.side else -losses.normal_interval(low, high)
-        return losses.normal(gaps[0], 1 / gaps[1]) + y[1] + inside
+        return losses.normal(z, 1 / precision) + y[1] + inside
 
 
 class Interval(Latent):
@@ -119,21 +122,16 @@ class Interval(Latent):
         return jnp.stack([-y[3], y[4], jnp.ones_like(bracket)]) * bracket
 
     def gaps(self, indices: Array, y: Any) -> Array:
+        index, precision = jnp.unstack(indices)
         return jnp.stack(
-            [
-                (indices[1] * y[0] - indices[0]) * y[3],
-                (indices[1] * y[2] - indices[0]) * self.pull(None, y)[1],
-                indices[1],
-            ]
+            [(precision * y[0] - index) * y[3], (precision * y[2] - index) * self.pull(None, y)[1], precision]
         )
 
     def loss(self, gaps: Array, y: Any) -> Array:
-        pull = self.pull(None, y)
-        bracketed = losses.normal_interval(
-            jnp.where(pull[0] < 0, gaps[0], -jnp.inf), jnp.where(pull[1] > 0, gaps[1], jnp.inf)
-        )
-        exact = losses.normal(gaps[0], 1 / gaps[2]) + y[1]
-        return jnp.where(pull[2] == 0, exact, bracketed + jnp.where(gaps[2] > 0, 0, jnp.nan))
+        (low, high, precision), pull = jnp.unstack(gaps), self.pull(None, y)
+        bracketed = losses.normal_interval(jnp.where(pull[0] < 0, low, -jnp.inf), jnp.where(pull[1] > 0, high, jnp.inf))
+        exact = losses.normal(low, 1 / precision) + y[1]
+        return jnp.where(pull[2] == 0, exact, bracketed + jnp.where(precision > 0, 0, jnp.nan))
 
 
 def _standardizer(sample: Sample, typical: Any) -> tuple[Scale, Any, Any]:

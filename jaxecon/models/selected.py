@@ -6,23 +6,30 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxecon.data.sample import Sample
 from jaxecon.engine import paths
 from jaxecon.engine.least_squares import least_squares
 from jaxecon.engine.likelihood import fit_likelihood
-from jaxecon.engine.prediction import Predictor, predict_rows
+from jaxecon.engine.model import Model
+from jaxecon.engine.prediction import Predictor, predict_block
 from jaxecon.engine.requests import LEAST_SQUARES, LIKELIHOOD, Request
 from jaxecon.engine.source import Source
 from jaxecon.errors import InputError, choose
 from jaxecon.models.linear import linear_fit
-from jaxecon.numerics.control import is_traced, namespace
+from jaxecon.numerics.control import is_traced, kernel, namespace
 from jaxecon.numerics.precision import real
-from jaxecon.numerics.rows import Rows
+from jaxecon.numerics.rows import Rows, map_rows
 from jaxecon.results.display import derived
 from jaxecon.results.fit import Fit
 from jaxecon.results.path import Path
 from jaxecon.solvers.minimize import Options
+
+
+@kernel("model", "kind")
+def _predict_each(model: Model, kind: str, coefs: Array, rows: Rows) -> Array:
+    return map_rows(lambda block: jax.vmap(lambda coef: predict_block(model, kind, coef, None, block)[0])(coefs), rows)
 
 
 class PathPredictor(Predictor):
@@ -31,9 +38,7 @@ class PathPredictor(Predictor):
         choose("kind", kind, ("response", "index"))
         layout, rows = self.sample_rows(path, options) if new is None else self.new_rows(path, new, options)
         _, coefs = namespace(path.coef)
-        values = jax.vmap(lambda coef: predict_rows(self.model, kind, coef, None, rows), out_axes=1)(
-            coefs.reshape(-1, coefs.shape[-1])
-        )
+        values = _predict_each(self.model, kind, coefs.reshape(-1, coefs.shape[-1]), rows)
         return layout.unpack(values).reshape(*coefs.shape[:-1], layout.n)
 
 

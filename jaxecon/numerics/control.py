@@ -18,15 +18,31 @@ T = TypeVar("T")
 RARE_LOOP = "rare_route_is_needed"  # the name of its test, by which `routes` finds it
 
 
+@functools.cache
+def _is_tracer(kind: type) -> bool:
+    return issubclass(kind, jax.core.Tracer)
+
+
 def is_traced(*trees: Any) -> bool:
     """Say whether any leaf belongs to a JAX transformation."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(map(_is_tracer, set(map(type, jax.tree_util.tree_leaves(trees)))))
 
 
 def namespace(*trees: Any) -> tuple[Any, ...]:
     """Return an array module and the trees for it: NumPy when concrete, since eager JAX compiles each step."""
-    xp = jnp if is_traced(trees) else np
-    return (xp, *jax.tree.map(xp.asarray, trees))
+    leaves, structure = jax.tree_util.tree_flatten(trees)
+    xp = jnp if is_traced(leaves) else np
+    return (xp, *structure.unflatten(map(xp.asarray, leaves)))
+
+
+@jax.jit
+def _identity(tree: T) -> T:
+    return tree
+
+
+def to_device(tree: T, recurring: bool) -> T:
+    """Return JAX arrays. If their shapes are `recurring`, a compiled call takes a seventh of `device_put`'s time."""
+    return _identity(tree) if recurring else jax.device_put(tree)
 
 
 def kernel(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:

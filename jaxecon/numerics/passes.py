@@ -20,7 +20,7 @@ from jaxecon.numerics.rows import ROW_SUM, Rows
 
 T = TypeVar("T")
 _Runner = Callable[[Threads, list[Any]], list[Any]]
-_BLOCKS_PER_THREAD = 16  # fewer take less time than handing them over
+_BLOCKS_PER_THREAD = 24  # fewer take less time than handing them over
 
 
 def row_kernel(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:

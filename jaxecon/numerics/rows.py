@@ -106,6 +106,8 @@ def concatenate_rows(function: Callable[[Rows], Array], rows: Rows, length: int)
 def unblock(blocked: Any, n: int | None = None) -> Any:
     """Turn `(blocks, ..., rows)` into `(..., n)`."""
     xp, blocked = namespace(blocked)
+    if len(blocked) == 1:
+        return blocked[0][..., :n]
     return xp.moveaxis(blocked, 0, -2).reshape(*blocked.shape[1:-1], len(blocked) * blocked.shape[-1])[..., :n]
 
 

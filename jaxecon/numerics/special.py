@@ -7,13 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxecon.numerics.logarithm import log, log1p
+from jaxecon.numerics.normal import normal_cdf
 
-LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
-_FAR_TAIL = 6.0
-_FRACTION_TERMS = 20
 _STIRLING_SHIFT = 8
 
 
@@ -42,59 +40,6 @@ def softplus(x: Array) -> Array:
 
 
 softplus.defjvps(lambda dx, out, x: dx * sigmoid(x))
-
-
-def normal_pdf(x: Array) -> Array:
-    """Return the standard normal density."""
-    return jnp.exp(-0.5 * x * x - LOG_ROOT_2PI)
-
-
-def normal_tail(x: Array) -> Array:
-    """Return the smaller of the two standard normal tails at `x`."""
-    return 0.5 * lax.erfc(jnp.abs(x) * math.sqrt(0.5))
-
-
-@jax.custom_jvp
-def normal_cdf(x: Array) -> Array:
-    """Return the standard normal distribution function."""
-    return jnp.where(x < 0, normal_tail(x), 1 - normal_tail(x))
-
-
-normal_cdf.defjvps(lambda dx, out, x: dx * normal_pdf(x))
-
-
-@jax.custom_jvp
-@jax.jit
-def mills(x: Array) -> tuple[Array, Array]:
-    """Return the inverse Mills ratio `pdf(x) / cdf(x)`, and that plus `x` without cancellation."""
-    depth = jnp.maximum(-x, _FAR_TAIL)
-    shrink = 1 / (depth * depth)
-    # Laplace's continued fraction, as a ratio of two polynomials so that it takes one division.
-    top = bottom = jnp.ones_like(x)
-    for term in range(_FRACTION_TERMS, 1, -1):
-        top, bottom = top + term * shrink * bottom, top
-    excess = bottom / (top * depth)
-    direct = normal_pdf(x) / normal_cdf(x)
-    far = x < -_FAR_TAIL
-    return jnp.where(far, excess - x, direct), jnp.where(far, excess, direct + x)
-
-
-@mills.defjvp
-def _mills_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
-    hazard, excess = mills(primals[0])
-    return (hazard, excess), (-hazard * excess * tangents[0], (1 - hazard * excess) * tangents[0])
-
-
-@jax.custom_jvp
-def log_normal_cdf(x: Array) -> Array:
-    """Return the log of the standard normal distribution function."""
-    far = x < -_FAR_TAIL
-    logged = log(jnp.where(far, mills(x)[0], normal_tail(x)))
-    lower = jnp.where(far, -0.5 * x * x - LOG_ROOT_2PI - logged, logged)
-    return jnp.where(x < 0, lower, log1p(-normal_tail(x)))
-
-
-log_normal_cdf.defjvps(lambda dx, out, x: dx * mills(x)[0])
 
 
 def _by_slope(function: Callable[..., Array], depth: int = 2) -> Callable[..., Array]:

@@ -84,16 +84,15 @@ def anova(fit: Fit) -> Any:
     coding, keep = source.sample.codings[0], np.asarray(source.optimum.keep)
     # The working coordinates are triangular in the columns, so the Cholesky factor adds the columns in order.
     factor = np.linalg.cholesky(np.linalg.inv(np.asarray(source.optimum.bread)[np.ix_(keep, keep)]))
-    squares = pd.Series((np.asarray(source.optimum.theta)[keep] @ factor) ** 2, np.asarray(coding.terms)[keep])
-    grouped = squares.iloc[int(coding.intercept) :].groupby(level=0, sort=False)
-    table = pd.DataFrame({"df": grouped.size(), "sum_sq": grouped.sum()})
-    noise = np.abs(np.asarray(fit.coef)) <= np.asarray(fit.facts["noise"])
-    rounding = pd.Series(noise, coding.terms).groupby(level=0, sort=False).all()[table.index].to_numpy()
-    rss, df_resid = float(fit.facts["rss"]), int(fit.df_resid)
-    table = pd.concat([table, pd.DataFrame({"df": [df_resid], "sum_sq": [rss]}, ["Residuals"])])
-    table["mean_sq"] = table["sum_sq"] / table["df"]
+    squares = ((np.asarray(source.optimum.theta)[keep] @ factor) ** 2)[int(coding.intercept) :]
+    rounding = (np.abs(np.asarray(fit.coef)) <= np.asarray(fit.facts["noise"]))[keep][int(coding.intercept) :]
+    owners, terms = pd.factorize(np.asarray(coding.terms, object)[keep][int(coding.intercept) :])
+    df = np.append(np.bincount(owners), int(fit.df_resid))
+    sums = np.append(np.bincount(owners, squares), float(fit.facts["rss"]))
     # In a perfect fit, terms after the last real one explain only rounding.
-    idle = np.logical_and.accumulate(rounding[::-1])[::-1]
-    table["F"] = (table["mean_sq"] / table["mean_sq"].iloc[-1]).mask(np.append(idle, True))
-    table["pvalue"] = f_tail(table["F"].to_numpy(), table["df"].to_numpy(), df_resid)
-    return table
+    idle = np.logical_and.accumulate((np.bincount(owners, ~rounding) == 0)[::-1])[::-1]
+    with np.errstate(all="ignore"):
+        means = sums / df
+        stats = np.where(np.append(idle, True), np.nan, means / means[-1])
+    columns = {"df": df, "sum_sq": sums, "mean_sq": means, "F": stats, "pvalue": f_tail(stats, df, df[-1])}
+    return pd.DataFrame(columns, [*terms, "Residuals"])

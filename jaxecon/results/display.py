@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxecon.numerics.control import is_traced
+from jaxecon.numerics.control import is_traced, to_device
 
 T = TypeVar("T")
+_FEW = 64  # numbers; more may be one for each row, in a shape that never recurs
 
 
 def report() -> Any:
@@ -27,7 +28,7 @@ def derived(compute: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with np.errstate(all="ignore"):
             value = compute(*args, **kwargs)
-        return value if is_traced(value) else jax.device_put(np.asarray(value))
+        return value if is_traced(value) else to_device(np.asarray(value), np.size(value) <= _FEW)
 
     return wrapper
 

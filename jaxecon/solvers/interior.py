@@ -30,7 +30,7 @@ def interior_point(
 ) -> tuple[Array, Array]:
     """Minimize the unweighted check loss roughly. Return the coefficients and each row's claim to be interpolated."""
     pairs, present = column_pairs(design), jnp.any(design != 0, axis=0)
-    ones = jnp.ones_like(y)
+    ones, zero = jnp.ones_like(y), jnp.zeros((), y.dtype)
 
     def gap(point: _Point) -> Array:
         return point.dual @ point.below + point.slack @ point.above
@@ -45,23 +45,22 @@ def interior_point(
 
     def step(point: _Point) -> _Point:
         _, dual, slack, above, below, _ = point
-        weights, over_dual, over_slack = firmness(point), 1 / dual, 1 / slack
+        weights, over_low, over_high = firmness(point), 1 / (dual * below), 1 / (slack * above)
+        over_dual, over_slack = below * over_low, above * over_high
         normal = gram(design, weights, pairs)
         metric = inverse(normal + tolerance(1e-14) * jnp.diag(jnp.diagonal(normal)), free & (jnp.diagonal(normal) > 0))
 
         def direction(aim_below: Array, aim_above: Array) -> tuple[Array, Array, Array, Array, Array, Array]:
-            force = above - below + aim_below - aim_above
+            """Take each aim as a multiple of its part of the residual, so that step lengths need no division."""
+            force = above * (1 - aim_above) - below * (1 - aim_below)
             move = metric @ (design @ (weights * force))
             shift = weights * (force - move @ design)
-            lower, raise_ = (
-                aim_below - below * (1 + shift * over_dual),
-                aim_above - above * (1 - shift * over_slack),
+            falls = 1 + shift * over_dual - aim_below, 1 - shift * over_slack - aim_above
+            dual_length, length = (
+                _TO_BOUNDARY / jnp.maximum(jnp.maximum(*pair).max(), _TO_BOUNDARY)
+                for pair in ((-shift * over_dual, shift * over_slack), falls)
             )
-            dual_length = _TO_BOUNDARY / jnp.maximum(
-                jnp.maximum(-shift * over_dual, shift * over_slack).max(), _TO_BOUNDARY
-            )
-            length = _TO_BOUNDARY / jnp.maximum(jnp.maximum(-lower / below, -raise_ / above).max(), _TO_BOUNDARY)
-            return move, shift, lower, raise_, dual_length, length
+            return move, shift, -below * falls[0], -above * falls[1], dual_length, length
 
         def moved(move: Array, shift: Array, lower: Array, raise_: Array, dual_length: Array, length: Array) -> _Point:
             duals = dual + dual_length * shift, slack - dual_length * shift
@@ -73,10 +72,10 @@ def interior_point(
                 point.steps + 1,
             )
 
-        _, shift, lower, raise_, _, _ = affine = direction(0 * ones, 0 * ones)
+        _, shift, lower, raise_, _, _ = affine = direction(zero, zero)
         now = gap(point)
         centering = (gap(moved(*affine)) / now) ** 3 * now / (2 * len(y))
-        return moved(*direction((centering - shift * lower) * over_dual, (centering + shift * raise_) * over_slack))
+        return moved(*direction((centering - shift * lower) * over_low, (centering + shift * raise_) * over_high))
 
     resid = y - start @ design
     margin = jnp.abs(resid).mean() / 2 + tolerance(1e-12) * jnp.abs(y).mean()
