@@ -14,7 +14,7 @@ from jaxecon.engine.penalized import Data, Settings, Training
 from jaxecon.errors import Status
 from jaxecon.numerics.control import is_traced, kernel, ratio, shadow
 from jaxecon.numerics.linalg import gram, inverse
-from jaxecon.numerics.parallel import map_on_cores
+from jaxecon.numerics.parallel import inside_a_trace, map_on_cores
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import weigh
 from jaxecon.solvers.ridge import Pencil
@@ -144,10 +144,21 @@ def solve_path(problem: Problem, lams: Array, folds: Any) -> Solved:
         return _finish(problem, coefs, status, validation)
     # The whole sample is one more fold, with nothing held out.
     positions = np.concatenate([np.full_like(folds[:1], len(problem.data.y)), folds])
-    if is_traced(problem, lams) and len(positions) * len(problem.factors) ** 2 <= _BATCHED_FOLD_ENTRIES:
+    if not is_traced(problem, lams) and not inside_a_trace():
+        whole = []  # the folds' own coefficients would take several times the memory of a wide design
+
+        def score(own: np.ndarray) -> tuple[Array, ...]:
+            coefs, *scores = _solve_and_score(own, problem, lams)
+            if own[0] == len(problem.data.y):
+                whole.append(coefs)
+            return tuple(scores)
+
+        scores = map_on_cores(score, positions, ())
+        return _pool_folds(problem, whole[0], *scores)
+    if len(positions) * len(problem.factors) ** 2 <= _BATCHED_FOLD_ENTRIES:
         found = jax.vmap(_solve_and_score, (0, None, None))(positions, problem, lams)
     else:
-        found = map_on_cores(_solve_and_score, positions, (problem, lams))
+        found = lax.map(lambda own: _solve_and_score(own, problem, lams), positions)
     return _pool_folds(problem, found[0][0], *found[1:])
 
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
 from jaxecon.data.sample import is_valid
-from jaxecon.engine.indices import row_derivatives
+from jaxecon.engine.indices import row_derivatives, row_slopes
 from jaxecon.engine.least_squares import Linear
 from jaxecon.engine.model import Model
 from jaxecon.errors import Status
@@ -53,7 +53,7 @@ class Data(NamedTuple):
     scale: Array
     level: Array  # what a Gaussian outcome was centered by
     valid: Array
-    rough: Any = None  # a wide design in float32
+    rough: Any = None  # the design in float32, where the solver passes over it often
 
 
 class Training(NamedTuple):
@@ -87,7 +87,7 @@ def prepare(settings: Settings, rows: Rows, length: int) -> tuple[Data, Any]:
     y, weights = unblock(rows.y - level * settings.gaussian, length), unblock(rows.weights, length)
     offset = jnp.zeros_like(y) if rows.offset is None else unblock(rows.offset, length)
     data = Data(design, y, weights, offset, center, scale, level, is_valid(rows) & supported & jnp.isfinite(level))
-    if settings.wide and settings.mix != "ridge":
+    if settings.mix != "ridge" if settings.wide else not settings.gaussian:
         data = data._replace(rough=lax.stop_gradient(design).astype(jnp.float32))
     return data, _sums(settings, lax.stop_gradient(data))
 
@@ -143,22 +143,30 @@ def smooth_part(settings: Settings, data: Data, fold: Training, screened: bool) 
             descent = fold.moments - products @ coef
             return -coef @ (fold.moments + descent) / 2, descent, ()
 
-        return Smooth(fold.gram, from_sums, lambda products, *_: products, None, None, fold.size, True)
+        def moved_sums(by_row: Any, step: Array) -> tuple[Array, Any]:
+            return -(fold.gram @ step), by_row
+
+        return Smooth(fold.gram, from_sums, lambda products, *_: products, moved_sums, None, None, fold.size, True)
 
     def from_rows(design: Array, coef: Array) -> tuple[Array, Array, Any]:
         index = (coef @ design + data.offset)[None]
         parts = row_derivatives(lambda index: settings.model.loss(index, data.y), index)
         values, slopes, curvatures = (weigh(fold.weights, part.reshape(-1)) for part in parts)
-        return values.sum(), -(design @ slopes), (slopes, curvatures)
+        return values.sum(), -(design @ slopes), (slopes, curvatures, index)
 
-    def hessian(some: Array, others: Array, by_row: Any) -> Array:
-        return (some * by_row[1]) @ others.T
+    def hessian(some: Array, others: Array | None, by_row: Any) -> Array:
+        return gram(some, by_row[1]) if others is None else (some * by_row[1]) @ others.T
+
+    def moved(by_row: Any, step: Array) -> tuple[Array, Any]:
+        index = by_row[2] + step.astype(data.rough.dtype) @ data.rough
+        slopes = weigh(fold.weights, row_slopes(lambda index: settings.model.loss(index, data.y), index)[0][0])
+        return descent(data.rough, (slopes - by_row[0],)), (slopes, by_row[1], index)
 
     def descent(columns: Array, by_row: Any) -> Array:
         return -(columns @ by_row[0].astype(columns.dtype))
 
     return Smooth(
-        data.design, from_rows, hessian, descent if screened else None, data.rough, fold.size, settings.gaussian
+        data.design, from_rows, hessian, moved, descent if screened else None, data.rough, fold.size, settings.gaussian
     )
 
 
@@ -220,7 +228,7 @@ def in_row_space(settings: Settings, data: Data, fold: Training, free: tuple[int
         jnp.concatenate([fold.penalty.unit[own], l2[len(free) :]]),
         jnp.concatenate([fold.penalty.usable[own], keep]),
     )
-    narrow = data._replace(design=design, weights=fold.weights)
+    narrow = data._replace(design=design, weights=fold.weights, rough=design.astype(jnp.float32))
     sums = _sums(dataclasses.replace(settings, wide=False), narrow)
     start = jnp.concatenate([fold.start[own], jnp.zeros_like(values)])
     return (

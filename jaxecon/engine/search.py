@@ -1,6 +1,7 @@
 """Maximize a likelihood: quickly where the data allow it, and with care where they do not."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ from jax import Array
 
 from jaxecon.engine.index_loss import IndexLoss
 from jaxecon.engine.model import Model
-from jaxecon.engine.separation import find_limits, gap_derivatives, still_drifting
+from jaxecon.engine.separation import find_limits, gap_derivatives, is_long, still_drifting
 from jaxecon.errors import Status
 from jaxecon.numerics.basis import Basis
 from jaxecon.numerics.control import is_traced, kernel, rare_loop, rarely, select, tie
@@ -61,6 +62,7 @@ def search(
     A refit passes the centered `loss` to share, and the columns that are `allowed`.
     """
     found = _quick_round(model, rows, intercepts, start, options, valid, loss, allowed)
+    found = rarely(found.unsettled, lambda held: _reconsidered(*held), (rows, found), found)
     if not is_traced(found) and not found.unsettled:
         return found
 
@@ -72,12 +74,18 @@ def search(
     return rare_loop(lambda found: found.unsettled, careful, _in_careful_form(found, rows), rows)
 
 
-def _judge(loss: IndexLoss, minimum: Minimum, rows: Rows) -> tuple[Array, Array]:
+def _judge(loss: IndexLoss, minimum: Minimum, rows: Rows, drifts: Callable[..., Array]) -> tuple[Array, Array]:
     """Say whether another round is needed, and whether this one got anywhere."""
     stopped = (minimum.status == Status.SINGULAR) | (minimum.status == Status.STALLED)
-    converged = minimum.status == Status.OK
-    drifting = converged & still_drifting(loss, minimum.theta - minimum.step, minimum.step, rows)
+    drifting = (minimum.status == Status.OK) & drifts(loss, minimum.theta - minimum.step, minimum.step, rows)
     return stopped | drifting, drifting | stopped & (minimum.n_iter > 0)
+
+
+@row_kernel()
+def _reconsidered(rows: Rows, found: Search) -> Search:
+    """Judge the quick round by the exact test, which takes as long to compile as the loss itself."""
+    unsettled, moved = _judge(found.loss, found.minimum, rows, still_drifting)
+    return found._replace(unsettled=unsettled, moved=moved & found.moved)
 
 
 @row_kernel("model", "intercepts")
@@ -98,7 +106,7 @@ def _quick_round(
     if start is None and rows.weights.size > 64 * _THINNING * max(len(theta), 32):
         theta = _subsample_start(loss, theta, rows, valid)
     minimum = minimize(loss.objective(rows), theta, free, options, convex=model.convex, guarded=True, active=valid)
-    unsettled, moved = _judge(loss, minimum, rows)
+    unsettled, moved = _judge(loss, minimum, rows, is_long)
     return Search(loss, minimum, unsettled, moved & valid, jnp.int32(0), free)
 
 
@@ -107,7 +115,7 @@ def _subsample_start(loss: IndexLoss, theta: Array, rows: Rows, valid: Array) ->
     thinned = jax.tree.map(lambda leaf: unblock(leaf[..., : leaf.shape[-1] // _THINNING])[None], rows)
     objective, free = loss.objective(thinned).newton, loss.keep(rows)
     rough = newton(objective, theta, free, 1e-3, 12, convex=loss.model.convex, guarded=True, active=valid)
-    settled = (rough.status == Status.OK) & ~_judge(loss, rough, thinned)[0]
+    settled = (rough.status == Status.OK) & ~is_long(loss, rough.theta, rough.step, thinned, 0.05)
     if len(theta) < _WORTH_A_BORROWED_HESSIAN:
         return jnp.where(settled, rough.theta, theta)
     unit, shear, raw = loss.model.unit(rows), loss.shear(rows), loss.uncentered().objective(rows)
@@ -171,7 +179,7 @@ def _careful_round(
         active=last.unsettled,
     )
 
-    unsettled, moved = _judge(loss, minimum, rows)
+    unsettled, moved = _judge(loss, minimum, rows, still_drifting)
     exhausted = last.rounds + 1 >= _MAX_ROUNDS
     status = jnp.where(unsettled & (minimum.status == Status.OK), int(Status.STALLED), minimum.status)
     minimum = minimum._replace(status=status, n_iter=minimum.n_iter + spent)

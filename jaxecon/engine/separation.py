@@ -1,5 +1,7 @@
 """Decide whether a likelihood has a finite maximum, and find the rows that prevent one."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -7,7 +9,7 @@ from jax import Array
 from jaxecon.engine.index_loss import IndexLoss
 from jaxecon.engine.indices import row_derivatives, row_slopes
 from jaxecon.numerics.basis import departure, orthogonalize, triangular_factor
-from jaxecon.numerics.control import kernel, rarely, ratio
+from jaxecon.numerics.control import kernel, ratio
 from jaxecon.numerics.rows import Rows, map_rows, sum_rows, unblock
 from jaxecon.solvers.cone import one_sided
 
@@ -25,26 +27,34 @@ def gap_derivatives(loss: IndexLoss, theta: Array, block: Rows) -> tuple[Array, 
     return gaps, loss.model.pull(gaps, block.y) * free, slopes, curvatures
 
 
+def _change(loss: IndexLoss, theta: Array, step: Array, rows: Rows) -> Callable[[Rows], Array]:
+    if loss.basis is None:  # the tests below need few digits, so they can spare themselves the centering
+        theta, step, loss = loss.shear(rows) @ theta, loss.shear(rows) @ step, loss.uncentered()
+    return lambda block: jax.jvp(lambda theta: loss.gaps(loss.view(block).at(theta), block), (theta,), (step,))[1]
+
+
+def is_long(loss: IndexLoss, theta: Array, step: Array, rows: Rows, length: float = 0.25 / 750) -> Array:
+    """Say whether a step moves any gap by over `length`.
+
+    By default, a step that does not is never `still_drifting`: short of underflow, curvature over slope is below 750.
+    """
+    change = _change(loss, theta, step, rows)
+    return sum_rows(lambda block: (jnp.abs(change(block)) * (block.weights > 0)).max() > length, rows)
+
+
 def still_drifting(loss: IndexLoss, theta: Array, step: Array, rows: Rows) -> Array:
     """Say whether the last Newton step fails to prove that the maximum is finite.
 
     The slopes predicted after a full step sum to a zero gradient. If each keeps its sign, no direction can
     improve every row at once (Stiemke's lemma). Under separation the step wipes out some slope entirely.
     """
-
-    if loss.basis is None:  # this test needs few digits, so it can spare itself the centering
-        theta, step, loss = loss.shear(rows) @ theta, loss.shear(rows) @ step, loss.uncentered()
-
-    def change(block: Rows) -> Array:
-        return jax.jvp(lambda theta: loss.gaps(loss.view(block).at(theta), block), (theta,), (step,))[1]
+    change = _change(loss, theta, step, rows)
 
     def drifts(block: Rows) -> Array:
         _, pull, slopes, curvatures = gap_derivatives(loss, theta, block)
         return ((pull != 0) & (jnp.abs(curvatures * change(block)) > 0.25 * jnp.abs(slopes))).any()
 
-    # In a tail that has not underflowed, curvature over slope is below 750, so a short step needs no closer look.
-    long = sum_rows(lambda block: (jnp.abs(change(block)) * (block.weights > 0)).max() > 0.25 / 750, rows)
-    return rarely(long, lambda rows: sum_rows(drifts, rows), rows, jnp.asarray(False))
+    return is_long(loss, theta, step, rows) & sum_rows(drifts, rows)
 
 
 @kernel()

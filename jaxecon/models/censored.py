@@ -45,8 +45,7 @@ class Latent(Model):
         return ("sigma",)
 
     def gaps(self, indices: Array, y: Any) -> Array:
-        index, precision = jnp.unstack(indices)
-        return jnp.stack([precision * y[0] - index, precision])
+        return jnp.stack([indices[1] * y[0] - indices[0], indices[1]])
 
     def supports(self, y: Any) -> Array:
         return jnp.isfinite(y[0] + y[1])
@@ -90,8 +89,7 @@ class Tobit(Latent):
     kinds = (*Latent.kinds, "truncated", "uncensored")
 
     def loss(self, gaps: Array, y: Any) -> Array:
-        z, precision = jnp.unstack(gaps)
-        return losses.tobit(z, 1 / precision, y[2]) + jnp.where(precision > 0, (y[2] == 0) * y[1], jnp.nan)
+        return losses.tobit(gaps[0], 1 / gaps[1], y[2]) + jnp.where(gaps[1] > 0, (y[2] == 0) * y[1], jnp.nan)
 
     def pull(self, gaps: Array, y: Any) -> Array:
         return jnp.stack([-y[2], jnp.abs(y[2])])
@@ -106,10 +104,9 @@ class Truncated(Latent):
     convex = False
 
     def loss(self, gaps: Array, y: Any) -> Array:
-        z, precision = jnp.unstack(gaps)
-        low, high = (jnp.where(jnp.isinf(d), d, z + precision * jnp.where(jnp.isinf(d), 0, d)) for d in y[2:])
+        low, high = (jnp.where(jnp.isinf(d), d, gaps[0] + gaps[1] * jnp.where(jnp.isinf(d), 0, d)) for d in y[2:])
         inside = log_normal_cdf(-low if self.side < 0 else high) if self.side else -losses.normal_interval(low, high)
-        return losses.normal(z, 1 / precision) + y[1] + inside
+        return losses.normal(gaps[0], 1 / gaps[1]) + y[1] + inside
 
 
 class Interval(Latent):

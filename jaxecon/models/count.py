@@ -41,15 +41,14 @@ class Count(Model):
     def boundary_gap(self) -> int | None:  # type: ignore[override]
         return -1 if self.dispersed else None
 
-    def row_loss(self, indices: Any, y: Any, alpha: Array | None, normalized: bool) -> Array:
+    def row_loss(self, indices: Array, y: Any, alpha: Array | None, normalized: bool) -> Array:
         return losses.negbin(indices[0], y, alpha, normalized)
 
     def mean(self, indices: Array, alpha: Array | None) -> Array:
         return jnp.exp(indices[0])
 
     def loss(self, gaps: Array, y: Array) -> Array:
-        indices = jnp.unstack(gaps)
-        return self.row_loss(indices, y, jnp.exp(indices[-1]) if self.dispersed else None, False)
+        return self.row_loss(gaps, y, jnp.exp(gaps[-1]) if self.dispersed else None, False)
 
     def constant(self, y: Array) -> Array:
         return gammaln(y + 1)
@@ -129,7 +128,7 @@ class ZeroInflated(TwoPart):
     def title(self) -> str:  # type: ignore[override]
         return f"Zero-inflated {'negative binomial' if self.dispersed else 'Poisson'}"
 
-    def row_loss(self, indices: Any, y: Any, alpha: Array | None, normalized: bool) -> Array:
+    def row_loss(self, indices: Array, y: Any, alpha: Array | None, normalized: bool) -> Array:
         return losses.zero_inflated(indices[0], indices[1], y, alpha, normalized)
 
     def mean(self, indices: Array, alpha: Array | None) -> Array:
@@ -148,7 +147,7 @@ class Hurdle(TwoPart):
     def title(self) -> str:  # type: ignore[override]
         return f"{'Negative binomial' if self.dispersed else 'Poisson'} hurdle"
 
-    def row_loss(self, indices: Any, y: Any, alpha: Array | None, normalized: bool) -> Array:
+    def row_loss(self, indices: Array, y: Any, alpha: Array | None, normalized: bool) -> Array:
         return losses.hurdle(indices[0], indices[1], y, alpha, normalized)
 
     def gaps(self, indices: Array, y: Array) -> Array:

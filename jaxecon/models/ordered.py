@@ -58,12 +58,12 @@ class Ordered(Levelled):
         return jnp.stack([-1.0 * (y > 0), 1.0 * (y < len(self.levels) - 1)])
 
     def gaps(self, indices: Array, y: Array) -> Array:
-        index, cuts = jnp.split(indices, [1])
-        return (cuts - index) * jnp.abs(self.pull(None, y))
+        return (indices[1:] - indices[0]) * jnp.abs(self.pull(None, y))
 
     def loss(self, gaps: Array, y: Array) -> Array:
-        low, high = jnp.unstack(gaps)
-        return self.interval_loss(jnp.where(y > 0, low, -jnp.inf), jnp.where(y < len(self.levels) - 1, high, jnp.inf))
+        return self.interval_loss(
+            jnp.where(y > 0, gaps[0], -jnp.inf), jnp.where(y < len(self.levels) - 1, gaps[1], jnp.inf)
+        )
 
     def start(self, rows: Rows) -> tuple[Array, ...]:
         shares = self.shares(rows)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxecon.numerics.control import ratio, tie
 from jaxecon.numerics.precision import tolerance
 
-_LONG, _PIECE = 2**15, 2048
+_LARGE, _PIECE = 2**18, 2048
 # From 32 rows LAPACK wakes its own threads, which then spin and take cores from XLA's. Large matrices repay that.
 _BY_PANELS = range(32, 640)
 _NARROW = 12
@@ -36,13 +36,8 @@ def column_pairs(design: Array) -> Array | None:
 
 def gram(design: Array, weights: Array, pairs: Array | None = None) -> Array:
     """Return `X'WX` for each `(..., rows)` vector of weights. A loop can pass the design's `column_pairs`."""
-    if (
-        pairs is None
-        and weights.ndim == 1
-        and len(weights) > _LONG
-        and len(weights) % _PIECE == 0
-        and jax.default_backend() == "cpu"
-    ):
+    long = design.size > _LARGE and design.shape[-1] > 2 * _PIECE and design.shape[-1] % _PIECE == 0
+    if pairs is None and weights.ndim == 1 and long and jax.default_backend() == "cpu":
         return _in_pieces(design, weights)
     if pairs is None and weights.ndim == 1 and len(design) <= _VERY_NARROW:
         return jnp.stack([design @ (column * weights) for column in design])

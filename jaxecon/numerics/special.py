@@ -42,6 +42,11 @@ def softplus(x: Array) -> Array:
 softplus.defjvps(lambda dx, out, x: dx * sigmoid(x))
 
 
+def _stored(value: Array) -> Array:
+    """Divide by a one that XLA cannot foresee. It stores a quotient, but repeats a long formula in each use."""
+    return value / jnp.where(jnp.isnan(value), value, 1)
+
+
 def _by_slope(function: Callable[..., Array], depth: int = 2) -> Callable[..., Array]:
     """Differentiate an elementwise function by multiplying with its slope in the last argument.
 
@@ -54,7 +59,7 @@ def _by_slope(function: Callable[..., Array], depth: int = 2) -> Callable[..., A
         return jax.jvp(functools.partial(function, *args[:-1]), args[-1:], (jnp.ones_like(args[-1]),))[1]
 
     ruled, slope = jax.custom_jvp(function), _by_slope(slope, depth - 1)
-    ruled.defjvp(lambda primals, tangents: (ruled(*primals), slope(*primals) * tangents[-1]))
+    ruled.defjvp(lambda primals, tangents: (ruled(*primals), _stored(slope(*primals)) * tangents[-1]))
     return jax.jit(ruled)
 
 

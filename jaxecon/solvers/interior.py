@@ -78,7 +78,8 @@ def interior_point(
         return moved(*direction((centering - shift * lower) * over_low, (centering + shift * raise_) * over_high))
 
     resid = y - start @ design
-    margin = jnp.abs(resid).mean() / 2 + tolerance(1e-12) * jnp.abs(y).mean()
+    # A mean of roots, which two merged rows do not swamp.
+    margin = jnp.sqrt(jnp.abs(resid)).mean() ** 2 + tolerance(1e-12) * jnp.abs(y).mean()
     margin = jnp.where(margin > 0, margin, 1)
     first = _Point(
         start,

@@ -5,7 +5,8 @@ kept for as long as it gives fast convergence. On wide data the model covers onl
 and no answer is accepted until every column outside it has been checked.
 """
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -52,6 +53,17 @@ class _State(NamedTuple):
     full: Array
 
 
+class _Polishing(NamedTuple):
+    coef: Array
+    known: tuple[Array, Array, Any]  # the point before, with its negative gradient and by-row values
+    force: Array
+    step: Array
+    decrement: Array
+    going: Array
+    failed: Array
+    rounds: Array
+
+
 def follow(smooth: Smooth, penalty: Penalty, lams: Array, progress: Progress, active: Array) -> Progress:
     """Solve for the remaining lambdas, largest first. It returns early if the working set is full."""
     count = len(lams)
@@ -86,8 +98,10 @@ def follow(smooth: Smooth, penalty: Penalty, lams: Array, progress: Progress, ac
         moved = _step(working, own, lam, target, steps, smooth.scale)
         onward = jnp.where(steps, moved.coef, jnp.where(going & worse, (coef + state.before) / 2, coef))
         stale = jnp.zeros_like(worse)
-        if smooth.quadratic and smooth.descent is None:
-            onward, stale = _polish(smooth, moved.tableau, own, target, onward, steps)
+        if smooth.descent is None:
+            # The step to a new lambda is too long for a gradient of six digits to finish.
+            ready = steps & (smooth.quadratic | ~closed)
+            onward, stale = _polish(smooth, moved.tableau, own, target, (coef, descent, by_row), onward, ready)
         remaining = own.violation(target, coef, working.descent, smooth.scale)
         return _State(
             progress._replace(working=working._replace(coef=onward, tableau=moved.tableau)),
@@ -105,23 +119,39 @@ def follow(smooth: Smooth, penalty: Penalty, lams: Array, progress: Progress, ac
 
 
 def _polish(
-    smooth: Smooth, tableau: Tableau, penalty: Penalty, lam: Array, coef: Array, moves: Array
+    smooth: Smooth,
+    tableau: Tableau,
+    penalty: Penalty,
+    lam: Array,
+    known: tuple[Array, Array, Any],
+    coef: Array,
+    moves: Array,
 ) -> tuple[Array, Array]:
-    """Refine on a fixed active set, at two products a step. Also say if that was slow enough to want a new Hessian."""
+    """Refine on a fixed active set, by cheap gradients. Also say if that was slow enough to want a new Hessian."""
     signs, allowance = jnp.sign(coef), penalty.allowance(lam, coef, smooth.scale) / 2
+    limit = _MAX_POLISHES if smooth.quadratic else round(math.log(1e-7) / math.log(_contraction(len(coef))))
 
-    def refine(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        coef, going, rounds = state
-        force = (
-            smooth.evaluate(smooth.matrix, coef)[1] - lam * (penalty.l2 * coef + penalty.l1 * signs)
-        ) * tableau.active
-        refined = coef - tableau.times(force) * tableau.active
-        going &= jnp.any(jnp.abs(force) > allowance) & jnp.all((jnp.sign(refined) == signs) | (penalty.l1 == 0))
-        return jnp.where(going, refined, coef), going, rounds + 1
+    def refine(state: _Polishing) -> _Polishing:
+        before, descent, by_row = state.known
+        change, by_row = smooth.moved(by_row, state.coef - before)
+        force = (descent + change - lam * (penalty.l2 * state.coef + penalty.l1 * signs)) * tableau.active
+        step = -tableau.times(force) * tableau.active
+        # Anderson's mixing with the round before takes out the stale Hessian's worst error.
+        turn = force - state.force
+        mix = jnp.where(state.rounds > 0, ratio(turn @ step, turn @ (step - state.step)), 0)
+        decrement, refined = force @ step, state.coef + step - mix * (state.coef - before + step - state.step)
+        unfinished = state.going & ~jnp.all(jnp.abs(force) <= allowance)
+        failed = unfinished & ~(decrement < state.decrement / 4)
+        going = unfinished & ~failed & jnp.all((jnp.sign(refined) == signs) | (penalty.l1 == 0))
+        kept = jnp.where(going, refined, jnp.where(failed, before, state.coef))
+        known = (state.coef, descent + change, by_row)
+        return _Polishing(kept, known, force, step, decrement, going, state.failed | failed, state.rounds + 1)
 
-    start = (coef, moves, jnp.int32(0))
-    coef, slow, _ = while_loop(lambda state: anywhere(state[1]) & (state[2] < _MAX_POLISHES), refine, start)
-    return coef, slow
+    start = _Polishing(
+        coef, known, 0 * coef, 0 * coef, jnp.full_like(lam, jnp.inf), moves, jnp.zeros_like(moves), jnp.int32(0)
+    )
+    end = while_loop(lambda state: anywhere(state.going) & (state.rounds < limit), refine, start)
+    return end.coef, end.going | end.failed
 
 
 def _contraction(capacity: int) -> float:

@@ -21,7 +21,8 @@ class Smooth(NamedTuple):
 
     matrix: Array
     evaluate: Callable[[Array, Array], tuple[Array, Array, Any]]  # (matrix, coef): value, negative gradient, by row
-    hessian: Callable[[Array, Array, Any], Array]  # between two sets of columns, given the by-row values
+    hessian: Callable[[Array, Array | None, Any], Array]  # of some columns, with others or themselves, by row
+    moved: Callable[[Any, Array], tuple[Array, Any]]  # (by row, step): the gradient's fall to six digits, new by row
     descent: Callable[[Array, Any], Array] | None  # the negative gradient in any columns; None for no working set
     rough: Any  # the design in float32, for screening
     scale: Array  # of a gradient
@@ -46,7 +47,7 @@ class Penalty(NamedTuple):
     def allowance(self, lam: Array, coef: Array, scale: Array) -> Array:
         """Return by how much each optimality condition may miss."""
         rounding = 32 * epsilon() * (scale + jnp.abs(coef).sum(-1, keepdims=True))
-        return tolerance(1e-9) * jnp.minimum(lam * self.unit, scale) + rounding
+        return tolerance(4e-9) * jnp.minimum(lam * self.unit, scale) + rounding
 
     def violation(self, lam: Array, coef: Array, descent: Array, scale: Array) -> Array:
         """Return the worst miss of the optimality conditions, as a multiple of its allowance."""
@@ -81,7 +82,7 @@ class WorkingSet(NamedTuple):
     def rebuilt(self, smooth: Smooth, penalty: Penalty, by_row: Any, lam: Array) -> "WorkingSet":
         """Take the Hessian at the current point."""
         own = penalty.of(self.columns)
-        hessian = smooth.hessian(self.matrix, self.matrix, by_row) + jnp.diag(lam * own.l2)
+        hessian = smooth.hessian(self.matrix, None, by_row) + jnp.diag(lam * own.l2)
         free = (lam * own.l1 == 0) & (smooth.descent is None)
         return self._replace(
             tableau=Tableau.swept(hessian, own.usable & ((self.coef != 0) | free)), frozen=by_row, ridge=lam
