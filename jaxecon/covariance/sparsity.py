@@ -29,7 +29,7 @@ def kernel_density(resid: Array, counts: Array, tau: Array) -> Array:
     """Return Powell's estimate for each row; NaN if the middle half of the residuals are tied."""
     n = counts.sum()
     deviation = jnp.sqrt(jnp.square(resid - resid @ counts / n) @ counts / (n - 1))
-    quartiles = [sample_quantile(resid, counts, share) for share in (0.25, 0.75)]
+    quartiles = lax.map(lambda share: sample_quantile(resid, counts, share), jnp.array([0.25, 0.75], resid.dtype))
     width = bandwidth(tau, n)
     scale = (ndtri(tau + width) - ndtri(tau - width)) * jnp.minimum(deviation, (quartiles[1] - quartiles[0]) / 1.34)
     return normal_pdf(resid * (1 / scale)) * (1 / scale)

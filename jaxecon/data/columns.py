@@ -175,3 +175,14 @@ def require_finite(column: Any, name: str, *, infinity: bool = False) -> None:
         first = int(bad.argmax())
         what = "missing (NaN)" if is_labels(column) or np.isnan(column[first]) else "infinite"
         raise InputError(f"{name} is {what} at position {first}; {int(bad.sum())} of its values cannot be used.")
+
+
+def setting(value: Any, name: str, max_ndim: int, rule: str, holds: Any) -> Any:
+    """Read an option that is a number or a vector of them, refusing concrete ones for which the rule fails."""
+    array = raw_array(value, name)
+    if array.ndim > max_ndim or array.size == 0:
+        raise InputError(f"{name} must be a number{' or a vector' * max_ndim}, not of shape {array.shape}.")
+    values = numeric(normalize(array.reshape(-1), name), name).astype(real())
+    if not is_traced(values) and not holds(values).all():
+        raise InputError(f"{name} must be {rule}, not {values[holds(values).argmin()]:g}.")
+    return values.reshape(array.shape)

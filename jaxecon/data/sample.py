@@ -77,6 +77,10 @@ class Sample:
         _, counts, live = namespace(self.vectors.get("freq_weights", np.ones(self.n)), True if live is None else live)
         return (counts * live).sum().astype(int)
 
+    def intercepts(self, rows: Rows) -> tuple[bool, ...]:
+        """Say for each design in `rows` whether it begins with an intercept, which one shared by indices never does."""
+        return tuple(coding.intercept and X.ndim == 3 for coding, X in zip(self.codings, rows.X, strict=True))
+
     def weighting(self) -> str:
         return " and ".join(name for name in ("weights", "freq_weights") if name in self.vectors)
 

@@ -15,7 +15,7 @@ from jaxecon.numerics.basis import Basis, centered, find_center, orthogonalize, 
 from jaxecon.numerics.control import kernel, rarely, shadow
 from jaxecon.numerics.linalg import gram, inverse
 from jaxecon.numerics.precision import real
-from jaxecon.numerics.rows import Rows, repeated_sum, unblock, weigh
+from jaxecon.numerics.rows import Rows, map_rows, repeated_sum, unblock, weigh
 from jaxecon.solvers.driver import implicit
 from jaxecon.solvers.minimize import Objective
 from jaxecon.solvers.newton import Local
@@ -184,6 +184,16 @@ class IndexScorer:
         if view.stacked() is not None:
             return gram(view.scores(slopes), multiplier)
         return view.hessian(slopes * slopes[:, None] * multiplier)
+
+    def residual_rows(self, rows: Rows) -> Rows:
+        """Return, for least squares, rows that hold the working regressors and the residuals."""
+
+        def parts(block: Rows) -> tuple[Array, Array]:
+            design = self.loss.view(block).designs[0]
+            return design, block.less_offset().y - self.theta @ design
+
+        design, residuals = map_rows(parts, rows)
+        return Rows((design,), residuals, rows.weights, rows.counts)
 
     def information(self, block: Rows) -> tuple[Array, Array]:
         """Use the expected curvature where the model knows it, as R's working weights do, else the observed."""

@@ -39,7 +39,7 @@ def fit_likelihood(
 ) -> Fit:
     """Maximize the likelihood of `rows`, the packed sample. `scale` is passed to the model's `natural`."""
     names = model.names(tuple(coding.names for coding in sample.codings))
-    intercepts = tuple(coding.intercept and X.ndim == 3 for coding, X in zip(sample.codings, rows.X, strict=True))
+    intercepts = sample.intercepts(rows)
     plan, vcov_name = request.resolve(sample)
     raw_start = None if start is None else model.raw(jnp.asarray(read_start(start, len(names))), scale)
     rows = rows._replace(weights=tie(rows.weights, (rows, raw_start)))

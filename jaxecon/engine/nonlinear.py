@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxecon.data.sample import is_valid
 from jaxecon.engine.index_loss import IndexLoss, IndexScorer
 from jaxecon.engine.least_squares import Linear, gaussian_facts
 from jaxecon.engine.optimum import Optimum
-from jaxecon.engine.rowwise import has_valid_weights
 from jaxecon.errors import Status
 from jaxecon.numerics.basis import orthogonalize, triangular_factor
 from jaxecon.numerics.control import kernel, tie
@@ -76,7 +76,7 @@ def fit_curve(function: Staged, rows: Rows, start: Array, options: Options, trac
 
         return triangular_factor(columns, size + 1, linearized(held, theta, fixed))
 
-    valid = has_valid_weights(fixed)
+    valid = is_valid(fixed._replace(X=()))
     found: Any
     if options.method == "lm":
         found = levenberg_marquardt(factorize, start, options.tol, options.max_iter, valid)

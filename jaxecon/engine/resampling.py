@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxecon.engine import quantile
+from jaxecon.engine import quantile, quantile_covariance
 from jaxecon.engine.index_loss import IndexLoss
 from jaxecon.engine.least_squares import Linear
 from jaxecon.engine.likelihood import summarize_search
@@ -19,7 +19,7 @@ from jaxecon.errors import Status
 from jaxecon.numerics.control import kernel, rarely, ratio
 from jaxecon.numerics.linalg import column_pairs, gram, inverse
 from jaxecon.numerics.precision import tolerance
-from jaxecon.numerics.rows import Rows, map_rows, sum_rows
+from jaxecon.numerics.rows import Rows, sum_rows
 from jaxecon.results.display import pytree, static
 from jaxecon.results.fit import Fit
 from jaxecon.solvers.interior import Window, window_for_resamples
@@ -183,8 +183,8 @@ class QuantileRefit(Refit):
         def at(pair: tuple[Array, Array | Window]) -> tuple[Array, Array]:
             solved = quantile.solve_from((*pair, True), problem)
             optimum = quantile.describe(solved, 0.0, problem, None)
-            curvature = quantile.hessian(solved, problem, "kernel", 0)
-            fields = quantile.covariance(
+            curvature = quantile_covariance.hessian(solved, problem, "kernel", 0)
+            fields = quantile_covariance.covariance(
                 solved, optimum, curvature, scored, plan if hasattr(plan, "groupings") else None, 0
             ).fields
             failed = (solved.status != Status.OK) | optimum.collinear
@@ -202,12 +202,7 @@ def _starts(program: Program, theta: Array) -> Array | Window:
 
 @kernel()
 def _on_residuals(rows: Rows, optimum: Optimum) -> IndexRefit:
-    def parts(block: Rows) -> tuple[Array, Array]:
-        design = optimum.scorer.loss.view(block).designs[0]
-        return design, block.less_offset().y - optimum.theta @ design
-
-    design, resid = map_rows(parts, rows)
-    rows, zeros = Rows((design,), resid, rows.weights, rows.counts), jnp.zeros_like(optimum.theta)
+    rows, zeros = optimum.scorer.residual_rows(rows), jnp.zeros_like(optimum.theta)
     return IndexRefit(
         rows,
         IndexLoss(Linear(), (zeros if len(zeros) > 1 else None,)),
@@ -263,5 +258,4 @@ def refitter(fit: Fit) -> Any:
         )
     if fit.info.family == "least squares":
         return _on_residuals(rows, optimum)
-    intercepts = tuple(c.intercept and X.ndim == 3 for c, X in zip(source.sample.codings, rows.X, strict=True))
-    return _from_estimate(rows, optimum, source.problem, intercepts)
+    return _from_estimate(rows, optimum, source.problem, source.sample.intercepts(rows))

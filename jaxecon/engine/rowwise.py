@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxecon.data.sample import is_valid
 from jaxecon.engine.index_loss import attach_derivatives
 from jaxecon.engine.optimum import Optimum
 from jaxecon.errors import Status
@@ -74,13 +75,6 @@ def rowwise_objective(loss: Staged, rows: Rows, likelihood: bool) -> Objective:
     return Objective(value, first_order, lambda theta: local(theta, True), lambda theta: local(theta, False))
 
 
-def has_valid_weights(rows: Rows) -> Array:
-    """Make, on traced weights, the checks that raise an error on concrete ones."""
-    return (
-        jnp.all((rows.weights >= 0) & (rows.counts >= 0) & (rows.counts == jnp.round(rows.counts))) & rows.weights.any()
-    )
-
-
 @row_kernel("likelihood", "traced")
 def minimize_rowwise(
     loss: Staged, rows: Rows, start: Array, options: Options, likelihood: bool, traced: bool
@@ -90,7 +84,7 @@ def minimize_rowwise(
     keep, identity = jnp.ones(len(start), bool), jnp.eye(len(start), dtype=start.dtype)
     objective = rowwise_objective(*lax.stop_gradient((loss, rows)), likelihood)
     start = tie(lax.stop_gradient(start), rows)
-    found = minimize(objective, start, keep, options, convex=False, guarded=False, active=has_valid_weights(rows))
+    found = minimize(objective, start, keep, options, convex=False, guarded=False, active=is_valid(rows._replace(X=())))
     theta, value, bread = attach_derivatives(
         rowwise_objective(loss, rows, likelihood), found.theta, found.value, found.hessian, keep, traced
     )

@@ -71,7 +71,7 @@ def _notes(info: Info, source: Source, inferred: Inferred) -> list[str]:
     def named(mask: Any) -> str:
         if not (flags := np.asarray(mask)).any():
             return ""
-        return listing(itertools.compress(info.names, flags.reshape(-1, len(info.names)).any(0)))
+        return listing(itertools.compress(info.names, np.ravel(flags.reshape(-1, len(info.names)).any(0))))
 
     fields, notes = inferred.fields, []
     statuses = set(np.asarray(fields["status"]).ravel().tolist())

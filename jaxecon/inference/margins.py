@@ -3,26 +3,21 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxecon.data import columns
 from jaxecon.data.layout import Layout
 from jaxecon.data.sample import PerRow
 from jaxecon.engine.derived import estimates, over_batch, usable_coef
-from jaxecon.engine.indices import Indices
+from jaxecon.engine.effects import Columns, Effect, average, each_row
 from jaxecon.engine.model import Model
-from jaxecon.engine.prediction import indices_at, response, separating_directions, unidentified
+from jaxecon.engine.prediction import separating_directions
 from jaxecon.engine.scenarios import Change, Scenarios, describe, show
 from jaxecon.errors import InputError, Status, choose, listing
-from jaxecon.numerics.control import is_traced, kernel, namespace
-from jaxecon.numerics.linalg import against
-from jaxecon.numerics.passes import row_kernel
-from jaxecon.numerics.rows import Rows, map_rows, sum_rows
+from jaxecon.numerics.control import is_traced, namespace
+from jaxecon.numerics.rows import Rows
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit
 
@@ -33,24 +28,6 @@ _TITLES = {
     "dyex": "semi-elasticities dy/ex",
     "eydx": "semi-elasticities ey/dx",
 }
-
-
-class Columns(NamedTuple):
-    """New values for some columns of one design: their positions, and `(blocks, columns, rows)` or constants."""
-
-    positions: Any
-    values: Any
-
-    def into(self, design: Array) -> Array:
-        return design.at[self.positions].set(jnp.broadcast_to(self.values, (len(self.positions), design.shape[-1])))
-
-
-class Effect(NamedTuple):
-    """A derivative along `first` times `scale`, or, given `base`, the change from `base` to `first`."""
-
-    first: tuple[Columns, ...]
-    base: tuple[Columns, ...] | None
-    scale: Any
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -194,14 +171,12 @@ class _Job:
                 yield rows, imposed, Effect(*ends, None)  # type: ignore[call-arg]
 
     def averaged(self, effects: Any, setting: dict[str, Any]) -> tuple[Any, Any]:
-        xp, found = namespace(
-            [self._run(_average, *inputs, self.count) for inputs in self._in_sample(effects, setting)]
-        )
+        xp, found = namespace([self._run(average, *inputs, self.count) for inputs in self._in_sample(effects, setting)])
         return tuple(xp.stack(part) for part in zip(*found, strict=True))
 
     def individual(self, effects: Any, settings: list[dict[str, Any]]) -> Any:
         unpack = self.scenarios.sample.layout.unpack
-        found = [[unpack(self._run(_each_row, *inputs)) for inputs in self._in_sample(effects, s)] for s in settings]
+        found = [[unpack(self._run(each_row, *inputs)) for inputs in self._in_sample(effects, s)] for s in settings]
         xp, found = namespace(found)
         return xp.swapaxes(xp.asarray(found), 0, 1).reshape(-1, self.scenarios.sample.n).T
 
@@ -212,7 +187,7 @@ class _Job:
             weights = scenarios.weights if self.groups is None else scenarios.weights * (self.groups == group)
             designs = scenarios.designs_at_means([{}], weights)
             rows = self.fit.info.predictor.rows_at_means(layout, designs, scenarios.arguments(weights))
-            found.append([self._run(_average, rows, None, self._at_means(e, weights), 1) for e in effects])
+            found.append([self._run(average, rows, None, self._at_means(e, weights), 1) for e in effects])
         xp, found = namespace(found)
         return tuple(
             xp.stack([xp.concatenate([own[e][part] for own in found]) for e in range(len(effects))]) for part in (0, 1)
@@ -249,95 +224,3 @@ def _packed(layout: Layout, changes: list[Change]) -> tuple[Columns, ...]:
         return Columns(np.broadcast_to(np.array(list(change), np.int32), (layout.blocks, len(change))), packed)
 
     return tuple(map(pack, changes))
-
-
-def _row_effects(model: Model, predict: str, logged: bool, coef: Array, null: Array | None, block: Rows) -> Array:
-    """Return `(outcomes, rows)` effects. The block's `counts` slot carries what is imposed and the effect."""
-    imposed, effect = block.counts
-
-    def replaced(designs: tuple[Array, ...], new: tuple[Columns, ...]) -> tuple[Array, ...]:
-        return tuple(part.into(design) for part, design in zip(new, designs, strict=True))
-
-    def predicted(indices: Array) -> Array:
-        value = response(model, predict, coef, indices, block.extra)
-        return jnp.log(jnp.where((block.weights == 0) & (value <= 0), 1, value)) if logged else value
-
-    def shift(new: tuple[Columns, ...], old: tuple[Array, ...] | None) -> tuple[Array, Array]:
-        """Return the change in the indices from new values of a few columns, and where it is not identified."""
-        steps = [
-            part.values - (0 if old is None else design[part.positions])
-            for part, design in zip(new, old or block.X, strict=True)
-        ]
-        chosen = jnp.concatenate(_coefficient_positions(model, block.X, new))
-        narrow = tuple(jnp.broadcast_to(step, (len(step), len(block.weights))) for step in steps)
-        change = Indices(narrow, model.widths()[: len(narrow)]).at(padded[chosen])
-        full = replaced(
-            tuple(map(jnp.zeros_like, block.X)),
-            tuple(p._replace(values=s) for p, s in zip(new, steps, strict=True)),
-        )
-        return change, unidentified(model, null, full)
-
-    padded = jnp.concatenate([jnp.zeros(int(model.absorbs_intercept), coef.dtype), coef])
-    designs, indices = block.X, indices_at(model, coef, block)
-    lost = unidentified(model, null, designs) if block.limits is None else False
-    if imposed is not None:
-        change, also = shift(imposed, designs)
-        designs, indices, lost = replaced(designs, imposed), indices + change, lost | also
-    if effect.base is None:
-        change, also = shift(effect.first, None)
-        value, slope = jax.jvp(predicted, (indices,), (change,))
-        value = (slope if effect.scale is None else slope * effect.scale) + (0 * value if logged else 0)
-    else:
-        (up, also), (down, too) = shift(effect.first, designs), shift(effect.base, designs)
-        value, also = predicted(indices + up) - predicted(indices + down), also | too
-    return value if null is None else jnp.where(lost | also, jnp.nan, value)
-
-
-def _coefficient_positions(model: Model, designs: tuple[Array, ...], new: tuple[Columns, ...]) -> list[Array]:
-    parts = Indices(designs, model.widths()[: len(designs)]).parts()
-    return [
-        (jnp.arange(part.coefficients.start, part.coefficients.stop, len(part.design))[:, None] + own.positions).ravel()
-        for part, own in zip(parts, new, strict=True)
-    ]
-
-
-@kernel("model", "predict", "logged")
-def _each_row(
-    model: Model, predict: str, logged: bool, coef: Array, null: Any, rows: Rows, imposed: Any, effect: Effect
-) -> Array:
-    return map_rows(
-        lambda block: _row_effects(model, predict, logged, coef, null, block),
-        rows._replace(counts=(imposed, effect)),
-    )
-
-
-@row_kernel("model", "predict", "logged", "count")
-def _average(
-    model: Model,
-    predict: str,
-    logged: bool,
-    coef: Array,
-    null: Any,
-    rows: Rows,
-    imposed: Any,
-    effect: Effect,
-    count: int,
-) -> tuple[Array, Array]:
-    """Return the `(groups, outcomes)` weighted means and their Jacobian in the coefficients."""
-
-    def term(block: Rows) -> tuple[Array, Array, Array]:
-        weights = block.weights[None] if block.y is None else block.weights * (block.y == jnp.arange(count)[:, None])
-
-        block = block._replace(X=tuple(jnp.where(block.weights > 0, X, 0) for X in block.X))
-
-        def totals(coef: Array) -> tuple[Array, Array]:
-            values = _row_effects(model, predict, logged, coef, null, block)
-            total = against(jnp.where(block.weights > 0, values, 0), weights)
-            return total, total
-
-        jacobian, total = (jax.jacrev if count <= len(coef) else jax.jacfwd)(totals, has_aux=True)(coef)
-        return total, jacobian, weights.sum(1)
-
-    total, jacobian, weight = sum_rows(term, rows._replace(counts=(imposed, effect)))
-    values = total / weight[:, None]
-    return values, jnp.where(jnp.isnan(values)[..., None], jnp.nan, jacobian / weight[:, None, None])

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxecon.covariance.cluster import Cluster
 from jaxecon.engine import quantile as engine
+from jaxecon.engine import quantile_covariance
 from jaxecon.engine.derived import require_fit
 from jaxecon.errors import InputError
 from jaxecon.numerics.control import is_traced, kernel, namespace
@@ -37,7 +38,7 @@ def _joint(fit: Fit, wanted: str, density: str | None) -> tuple[Any, Any]:
 @kernel()
 def _joint_covariance(solved: engine.Solved, hessians: Array, problem: engine.Problem, plan: Any) -> Array:
     keep, taus = ~problem.program.pinned, solved.tau
-    breads, regular = jax.vmap(engine.regular_inverse, (0, None))(hessians, keep)
+    breads, regular = jax.vmap(quantile_covariance.regular_inverse, (0, None))(hessians, keep)
     breads = jnp.where(regular[:, None, None], breads, jnp.nan)
     if plan is None:
         overlap = jnp.minimum(taus, taus[:, None]) - taus * taus[:, None]
@@ -45,7 +46,7 @@ def _joint_covariance(solved: engine.Solved, hessians: Array, problem: engine.Pr
 
     def one_way(grouping: Any) -> Array:
         def influence(one: tuple[engine.Solved, Array]) -> tuple[Array, Array]:
-            scorer, rows = engine.score_rows(one[0], problem)
+            scorer, rows = quantile_covariance.score_rows(one[0], problem)
             return grouping.totals(scorer.scores, keep.shape, rows) @ one[1], grouping.count(rows)
 
         sums, count = jax.lax.map(influence, (solved, breads))
@@ -55,7 +56,7 @@ def _joint_covariance(solved: engine.Solved, hessians: Array, problem: engine.Pr
             * jnp.einsum("sgp,tgr->sptr", sums, sums)
         )
 
-    return jnp.stack([one_way(g) for g in engine.on_one_run(plan, len(problem.counts)).groupings]).sum(0)
+    return jnp.stack([one_way(g) for g in quantile_covariance.on_one_run(plan, len(problem.counts)).groupings]).sum(0)
 
 
 def across_taus(fit: Fit) -> Estimates:

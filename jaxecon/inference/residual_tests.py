@@ -19,7 +19,7 @@ from jaxecon.engine.requests import time_order
 from jaxecon.errors import InputError, Status, choose, whole_number
 from jaxecon.numerics.control import is_traced, kernel, namespace, rarely, ratio
 from jaxecon.numerics.linalg import inverse, mahalanobis
-from jaxecon.numerics.rows import Rows, map_rows, mean, sum_rows, take
+from jaxecon.numerics.rows import Rows, mean, sum_rows, take
 from jaxecon.results.display import derived
 from jaxecon.results.fit import Fit
 from jaxecon.results.test import Test
@@ -45,13 +45,8 @@ def _regression(fit: Fit, test: str) -> tuple[Any, Rows]:
 
 @kernel()
 def _residual_rows(scorer: IndexScorer, rows: Rows, status: Array, noise: Array) -> Rows:
-    def parts(block: Rows) -> tuple[Array, Array]:
-        design = scorer.loss.view(block).designs[0]
-        return design, block.less_offset().y - scorer.theta @ design
-
-    design, residual = map_rows(parts, rows)
-    residual = jnp.where((status == Status.BAD_INPUT) | noise.any(), jnp.nan, residual)
-    return Rows((design,), residual, rows.weights, rows.counts)
+    rows = scorer.residual_rows(rows)
+    return rows._replace(y=jnp.where((status == Status.BAD_INPUT) | noise.any(), jnp.nan, rows.y))
 
 
 def _standardized(rows: Rows) -> Rows:

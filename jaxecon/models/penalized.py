@@ -48,12 +48,12 @@ def elastic_net(X: Any, y: Any = None, *, l1_ratio: Any = 0.5, **options: Unpack
     """
     check_options(options, PathOptions)
     family = choose("family", options.get("family", "gaussian"), _FAMILIES)
-    l1_ratio = _numbers(l1_ratio, "l1_ratio", 0, "between 0 and 1", lambda ratio: (ratio >= 0) & (ratio <= 1))
+    l1_ratio = columns.setting(l1_ratio, "l1_ratio", 0, "between 0 and 1", lambda ratio: (ratio >= 0) & (ratio <= 1))
     lam = options.get("lam")
     lam = (
         None
         if lam is None
-        else _numbers(lam, "lam", 1, "finite and not negative", lambda lam: (lam >= 0) & (lam < np.inf))
+        else columns.setting(lam, "lam", 1, "finite and not negative", lambda lam: (lam >= 0) & (lam < np.inf))
     )
     cv = options.get("cv")
     by_label = cv is not None and (np.ndim(cv) > 0 or (isinstance(cv, str) and cv != "loo"))
@@ -124,16 +124,6 @@ def _flag(standardize: Any) -> bool:
     return bool(standardize)
 
 
-def _numbers(value: Any, name: str, max_ndim: int, rule: str, holds: Any) -> Any:
-    array = columns.raw_array(value, name)
-    if array.ndim > max_ndim or array.size == 0:
-        raise InputError(f"{name} must be a number{' or a vector' * max_ndim}, not of shape {array.shape}.")
-    values = columns.numeric(columns.normalize(array.reshape(-1), name), name).astype(real())
-    if not is_traced(values) and not holds(values).all():
-        raise InputError(f"{name} must be {rule}, not {values[holds(values).argmin()]:g}.")
-    return values.reshape(array.shape)
-
-
 def _penalty_factors(given: Any, coding: Any) -> Any:
     """Return a factor for each column. A dict names terms or columns, and the rest have one."""
     first = int(coding.intercept)
@@ -151,7 +141,7 @@ def _penalty_factors(given: Any, coding: Any) -> Any:
     factors = (
         np.ones(len(names))
         if given is None
-        else _numbers(given, "penalty_factor", 1, rule, lambda f: (f >= 0) & (f < np.inf))
+        else columns.setting(given, "penalty_factor", 1, rule, lambda f: (f >= 0) & (f < np.inf))
     )
     if factors.shape != (len(names),):
         raise InputError(
@@ -183,7 +173,7 @@ def _grid(problem: paths.Problem, sample: Sample, options: Any) -> Any:
     if smallest is None:
         xp, nobs = namespace(sample.nobs())
         smallest = xp.where(nobs < len(problem.factors) - problem.settings.intercept, 0.01, 1e-4)
-    smallest = _numbers(smallest, "lam_ratio", 0, "between 0 and 1", lambda ratio: (ratio > 0) & (ratio < 1))
+    smallest = columns.setting(smallest, "lam_ratio", 0, "between 0 and 1", lambda ratio: (ratio > 0) & (ratio < 1))
     grid = paths.automatic_grid(problem, count, smallest, is_traced(problem))
     if not is_traced(grid) and not np.asarray(grid)[0] > 0:
         raise InputError("There is no automatic grid: no penalized term has anything to explain. Give lam.")

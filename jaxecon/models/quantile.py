@@ -11,7 +11,7 @@ import numpy as np
 from jaxecon.covariance.cluster import Cluster, Clustered
 from jaxecon.data import columns, outcomes
 from jaxecon.data.layout import bucket
-from jaxecon.engine import least_squares
+from jaxecon.engine import least_squares, quantile_covariance
 from jaxecon.engine import quantile as engine
 from jaxecon.engine.optimum import Inferred
 from jaxecon.engine.prediction import Predictor
@@ -22,7 +22,6 @@ from jaxecon.errors import InputError
 from jaxecon.models.common import LinearOptions, check_options, read
 from jaxecon.numerics.control import is_traced, namespace, tie
 from jaxecon.numerics.distributions import critical_value
-from jaxecon.numerics.precision import real
 from jaxecon.results.display import derived
 from jaxecon.results.estimates import check_level
 from jaxecon.results.fit import Fit, Info
@@ -84,13 +83,10 @@ def lad(X: Any, y: Any = None, **options: Unpack[LinearOptions]) -> Fit:
 
 
 def _read_taus(tau: Any) -> Any:
-    array = columns.raw_array(tau, "tau")
-    if array.ndim > 1 or not 0 < array.size <= MAX_TAUS:
-        raise InputError(f"tau must be a number, or a vector of at most {MAX_TAUS:,}, not of shape {array.shape}.")
-    taus = columns.numeric(columns.normalize(array.reshape(-1), "tau"), "tau").astype(real())
-    if not is_traced(taus) and not (inside := (taus > 0) & (taus < 1)).all():
-        raise InputError(f"tau must be strictly between 0 and 1, not {taus[inside.argmin()]:g}.")
-    return taus.reshape(array.shape)
+    taus = columns.setting(tau, "tau", 1, "strictly between 0 and 1", lambda tau: (tau > 0) & (tau < 1))
+    if taus.size > MAX_TAUS:
+        raise InputError(f"tau may have at most {MAX_TAUS:,} values.")
+    return taus
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -104,9 +100,11 @@ class QuantileSource(Source):
     def hessians(self, kind: str) -> Any:
         """Return each tau's Hessian under the named estimate of the density."""
         if kind == "kernel":
-            return engine.over_groups(engine.kernel_hessians, self.solved, (self.problem,))
+            return engine.over_groups(quantile_covariance.kernel_hessians, self.solved, (self.problem,))
         return engine.over_taus(
-            functools.partial(engine.hessian, kind=kind, room=self._room(kind)), self.solved, (self.problem,)
+            functools.partial(quantile_covariance.hessian, kind=kind, room=self._room(kind)),
+            self.solved,
+            (self.problem,),
         )
 
     def _room(self, kind: str) -> int:
@@ -124,7 +122,7 @@ class QuantileSource(Source):
             raise InputError(f"Quantile regression has no leverages for {plan.kind}. Use CR1, or je.bootstrap.")
         batched = self.solved, self.optimum, self.hessians("kernel" if clustered else plan.kind)
         shared = self.problem, plan if clustered else None, self.sample.n_dropped
-        inferred = engine.over_groups(engine.covariance_group, batched, shared)
+        inferred = engine.over_groups(quantile_covariance.covariance_group, batched, shared)
         return inferred if is_traced(inferred) else jax.device_put(inferred)
 
     def split(self, fit: Fit) -> Iterator[Fit]:

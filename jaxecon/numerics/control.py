@@ -32,7 +32,7 @@ def namespace(*trees: Any) -> tuple[Any, ...]:
     """Return an array module and the trees for it: NumPy when concrete, since eager JAX compiles each step."""
     leaves, structure = jax.tree_util.tree_flatten(trees)
     xp = jnp if is_traced(leaves) else np
-    return (xp, *structure.unflatten(map(xp.asarray, leaves)))
+    return (xp, *jax.tree_util.tree_unflatten(structure, map(xp.asarray, leaves)))
 
 
 @jax.jit

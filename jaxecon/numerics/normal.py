@@ -32,6 +32,8 @@ def mean_excess(x: Array) -> Array:
     """
     reciprocal = 1 / (x + 4)
     u = 1 - 8 * reciprocal
+    odd: Any
+    even: Any
     odd, even = _EXCESS_POLYNOMIAL[:2]  # two chains, which a core works on at once
     for first, second in zip(_EXCESS_POLYNOMIAL[2::2], _EXCESS_POLYNOMIAL[3::2], strict=True):
         odd, even = odd * (u * u) + first, even * (u * u) + second

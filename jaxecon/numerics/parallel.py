@@ -60,7 +60,7 @@ class Threads(contextlib.AbstractContextManager["Threads"]):
     """Threads for compiled calls, at the caller's precision."""
 
     def __init__(self, count: int) -> None:
-        self.count, self._x64 = count, jax.config.jax_enable_x64
+        self.count, self._x64 = count, jax.enable_x64.value
         self._pool = ThreadPoolExecutor(count, "jaxecon")
 
     def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:

@@ -120,13 +120,15 @@ def _loop(params: dict[str, Any]) -> _Runner:
 
 
 def _shared_sum(jaxpr: Any, constants: list[Any]) -> _Runner:
-    compiled, ready = _compiled(jaxpr, constants, compiler_options=ONE_CORE_EACH), []
+    compiled, ready = _compiled(jaxpr, constants, compiler_options=ONE_CORE_EACH), False
 
     def run(pool: Threads, values: list[Any]) -> list[Any]:
+        nonlocal ready
         *shared, occupied = values
         occupied = np.asarray(occupied)
         if not ready:  # or every thread would compile it
-            ready.append(compiled([*shared, np.zeros_like(occupied)]) is not None)
+            compiled([*shared, np.zeros_like(occupied)])
+            ready = True
         owner = (np.cumsum(occupied) - 1) * pool.count // max(occupied.sum(), 1)
         parts = pool.map(lambda j: compiled([*shared, occupied & (owner == j)]), range(pool.count))
         with np.errstate(all="ignore"):

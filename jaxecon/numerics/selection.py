@@ -57,7 +57,7 @@ def _between(low: Array, high: Array, by_bits: Array) -> Array:
     return jnp.where((point >= low) & (point < high), point, low)
 
 
-def sample_quantile(values: Array, counts: Array, share: float) -> Array:
+def sample_quantile(values: Array, counts: Array, share: Array) -> Array:
     """Return R's default, interpolated quantile of values that each occur `counts` times."""
     position = (counts.sum() - 1) * share
     rank = jnp.floor(position) + 1

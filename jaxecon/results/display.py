@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxecon.errors import InputError
 from jaxecon.numerics.control import is_traced, to_device
 
 T = TypeVar("T")
@@ -45,6 +46,22 @@ class Displayed:
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
+
+
+class HoldsData:
+    """A result that keeps its data until it crosses a JAX transformation."""
+
+    _source: Any
+
+    def source(self, wanted: str) -> Any:
+        """Return the result's hold on its data, or say why it has none."""
+        if self._source is None:
+            kind = type(self).__name__.lower()
+            raise InputError(
+                f"{wanted} needs the data, and a {kind} carries only its estimates across a JAX transformation. "
+                f"Use it inside the transformed function, or on a {kind} of concrete data."
+            )
+        return self._source
 
 
 def static(**kwargs: Any) -> Any:

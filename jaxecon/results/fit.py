@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxecon.errors import InputError, Status, UndefinedError
 from jaxecon.numerics.control import namespace
-from jaxecon.results.display import derived, pytree, report, static, transient
+from jaxecon.results.display import HoldsData, derived, pytree, report, static, transient
 from jaxecon.results.estimates import Estimates, Inference
 from jaxecon.results.test import Test
 
@@ -28,7 +28,7 @@ class Info:
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Fit(Inference):
+class Fit(Inference, HoldsData):
     """An estimated model. It is a pytree: after `vmap`, every field and property has the batch axes in front.
 
     What needs the data, such as `resid` and `with_vcov`, works on a concrete fit and inside a transformed
@@ -187,15 +187,6 @@ class Fit(Inference):
             return Test(stat, (df, self.facts["overall_df"]), "F test that all slopes are zero", symbol="F")
         kind = "LR" if self.info.vcov_name.startswith("classical") else "Wald"
         return Test(stat, df, f"{kind} test that all slopes are zero", symbol=f"{kind} chi2")
-
-    def source(self, wanted: str) -> Any:
-        """Return the fit's hold on its data, or say why it has none."""
-        if self._source is None:
-            raise InputError(
-                f"{wanted} needs the data, and a fit carries only its estimates across a JAX transformation. "
-                "Use it inside the transformed function, or on a fit of concrete data."
-            )
-        return self._source
 
     @property
     def fitted(self) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxecon.errors import InputError, Status
 from jaxecon.numerics.control import namespace
-from jaxecon.results.display import Displayed, derived, pytree, report, static, transient
+from jaxecon.results.display import Displayed, HoldsData, derived, pytree, report, static, transient
 from jaxecon.results.fit import Info
 
 
@@ -46,7 +46,7 @@ class CrossValidation(Displayed):
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Path(Displayed):
+class Path(Displayed, HoldsData):
     """Coefficients, on the data's own scale, for one lambda or for each of several."""
 
     lam: Any
@@ -69,15 +69,6 @@ class Path(Displayed):
     def converged(self) -> Any:
         """Whether the optimality conditions hold at each lambda, in every fold too."""
         return namespace(self.status)[1] == int(Status.OK)
-
-    def source(self, wanted: str) -> Any:
-        """Return the path's hold on its data, or say why it has none."""
-        if self._source is None:
-            raise InputError(
-                f"{wanted} needs the data, and a path carries only its estimates across a JAX transformation. "
-                "Use it inside the transformed function, or on a path of concrete data."
-            )
-        return self._source
 
     def at(self, lam: Any) -> "Path":
         """Return the path at one lambda, fitted anew if that is off the grid; or at `"min"` or `"1se"` of its `cv`."""

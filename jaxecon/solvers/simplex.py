@@ -7,10 +7,11 @@ is optimal for the outcome itself.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxecon.numerics.control import ratio, tie, while_loop
+from jaxecon.numerics.control import ratio, tie, when, while_loop
 from jaxecon.numerics.precision import epsilon, tolerance
 from jaxecon.numerics.selection import first_true, weighted_quantile
 
@@ -103,9 +104,13 @@ def simplex(program: Program, tau: Array, basis: Array, active: Array | bool = T
         return active & (vertex.violations.max() > 0) & (vertex.pivots < limit)
 
     def pivot(vertex: Vertex) -> Vertex:
-        return visit(program, tau, _exchange(program, tau, vertex))._replace(pivots=vertex.pivots + 1)
+        # The first round only visits the start, so that `visit` is compiled once.
+        basis = when(vertex.pivots >= 0, lambda _: _exchange(program, tau, vertex), vertex.basis)
+        return visit(program, tau, basis)._replace(pivots=vertex.pivots + 1)
 
-    return while_loop(unfinished, pivot, visit(program, tau, basis), (program, tau))
+    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(visit, program, tau, basis))
+    unvisited = blank._replace(basis=basis, pivots=jnp.int32(-1))
+    return while_loop(lambda vertex: (vertex.pivots < 0) | unfinished(vertex), pivot, unvisited, (program, tau))
 
 
 def choose_basis(design: Array, priority: Array, pinned: Array) -> Array:
