@@ -1,5 +1,6 @@
 """Time one workload: jaxecon and each peer, on the same data, checking that the answers agree."""
 
+import gc
 import importlib.util
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
 import psutil
 
@@ -111,6 +113,8 @@ def best_time(call):
 
 def peak_bytes(call):
     """Return how far one call raises the process's resident memory."""
+    gc.collect()
+    jax.device_put(0.0).block_until_ready()  # JAX lets go of earlier calls' buffers at its next call
     process, done = psutil.Process(), threading.Event()
     levels = [process.memory_info().rss]
 
@@ -142,11 +146,8 @@ def measure(name):
             continue
         peers[label] = result[0] / peer.units / (cores() if peer.split else 1)
         count = min(len(answer), len(result[1]))
-        if (
-            count
-            and not (gap := np.abs(result[1][:count] - answer[:count]).max() / np.abs(answer[:count]).max())
-            <= work.rtol
-        ):
+        gap = np.abs(result[1][:count] - answer[:count]).max() / np.abs(answer[:count]).max() if count else 0
+        if not gap <= work.rtol:
             notes.append(f"{label} DISAGREES by {gap:.1e}")
     memory = f"{peak / 2**20:.0f} MB" + (f" ({peak / work.design_bytes:.1f}x)" if work.design_bytes else "")
     return {

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 from support import R, agrees, close
@@ -105,3 +106,12 @@ def test_every_test_batches(d):
 def test_refusals(d, call, cause):
     with pytest.raises(je.InputError, match=cause):
         call(d)
+
+
+def test_breusch_godfrey_counts_a_residual_in_a_gap_as_zero(d):
+    gapped = d[d.t % 7 != 0]
+    fit = je.ols("y ~ x", gapped)
+    resid = pd.Series(np.asarray(fit.resid), gapped.t)
+    lagged = [resid.reindex(gapped.t - lag, fill_value=0) for lag in (1, 2)]
+    auxiliary = je.ols(np.column_stack([gapped.x, *lagged]), resid.to_numpy())
+    close(je.breusch_godfrey(fit, 2, time="t").stat, len(gapped) * auxiliary.r2)

@@ -11,7 +11,9 @@ from support import close, seeded
 
 import jaxecon as je
 from jaxecon.numerics import code_memory, control, distributions
+from jaxecon.numerics.linalg import inverse
 from jaxecon.numerics.logarithm import log, log1p
+from jaxecon.numerics.normal import mean_excess, normal_cdf
 
 EXACT = {
     "logit": lambda x: mpmath.log1p(mpmath.exp(-x)),
@@ -104,3 +106,21 @@ def test_releasing_compiled_code_in_the_middle_of_a_fit_is_harmless(d, monkeypat
     monkeypatch.setattr(control, "make_room_to_compile", lambda: releases.append(code_memory.release_above(0)))
     close(jax.jit(lambda x: je.logit(x, d.b).coef)(d.x.to_numpy()), before)
     assert releases
+
+
+def test_the_normal_mean_excess_over_its_whole_range():
+    points = np.concatenate([np.linspace(0, 12, 241), np.geomspace(12, 1e6, 40)])
+    with mpmath.workdps(60):
+        want = [float(mpmath.npdf(x) / mpmath.ncdf(-x) - x) for x in map(mpmath.mpf, points)]
+    close(mean_excess(points), want, 1e-15)
+    close(normal_cdf(np.array([-np.inf, 0, np.inf])), [0, 0.5, 1], 5e-16)
+
+
+@pytest.mark.parametrize("size", [32, 101])
+def test_inverse_by_panels(size):
+    rng = np.random.default_rng(size)
+    design = (rng.normal(size=(300, size)) + 5) * 10.0 ** rng.integers(-6, 6, size)
+    matrix = design.T @ design
+    close(jax.jit(inverse)(matrix), np.linalg.inv(matrix), 1e-6)
+    matrix[3, 3] *= -1
+    assert np.isnan(jax.jit(inverse)(matrix)).all()

@@ -133,3 +133,16 @@ def test_clustered_intervals_cover():
 def test_refusals(d, options, cause):
     with pytest.raises(je.InputError, match=cause):
         je.quantile(MODEL, d, **options)
+
+
+def test_pseudo_r2_compares_with_the_fit_without_regressors(d):
+    weights = np.r_[0, d.w[1:]]
+    fit = je.quantile(d.x, d.y, tau=0.3, weights=weights)
+    close(fit.r2_pseudo, 1 - fit.objective / je.quantile("y ~ 1", d, tau=0.3, weights=weights).objective)
+
+    def traced(y):
+        return je.quantile(d.x.to_numpy(), y, tau=0.3, weights=weights).r2_pseudo
+
+    value, slopes = jax.jit(jax.value_and_grad(traced))(d.y.to_numpy())
+    close(value, fit.r2_pseudo)
+    assert abs(slopes.sum()) < 1e-12 < abs(slopes).max()  # a shift of the outcome changes nothing
