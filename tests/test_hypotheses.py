@@ -109,9 +109,18 @@ def test_refusals(d, call, cause):
 
 
 def test_breusch_godfrey_counts_a_residual_in_a_gap_as_zero(d):
-    gapped = d[d.t % 7 != 0]
+    gapped = d.assign(t=d.index)[d.index % 7 != 0]
     fit = je.ols("y ~ x", gapped)
     resid = pd.Series(np.asarray(fit.resid), gapped.t)
     lagged = [resid.reindex(gapped.t - lag, fill_value=0) for lag in (1, 2)]
     auxiliary = je.ols(np.column_stack([gapped.x, *lagged]), resid.to_numpy())
     close(je.breusch_godfrey(fit, 2, time="t").stat, len(gapped) * auxiliary.r2)
+
+
+def test_lr_test_of_overdispersion_allows_for_the_boundary(d):
+    poisson, negbin = je.poisson("count ~ x", d), je.negbin("count ~ x", d)
+    test = je.lr_test(poisson, negbin)
+    close(test.pvalue, stats.chi2.sf(test.stat, 1) / 2)
+    joint = je.lr_test(je.poisson("count ~ 1", d), negbin)
+    close(joint.pvalue, stats.chi2.sf(joint.stat, [1, 2]).mean())
+    assert "boundary" in str(test)

@@ -199,3 +199,23 @@ def test_an_identifier_as_a_factor_is_refused_before_it_is_coded(term):
     with pytest.raises(je.InputError) as refusal:
         je.ols(f"y ~ {term}", data)
     assert term in str(refusal.value)
+
+
+def test_data_by_keyword(d):
+    same_fit(je.ols("y ~ x", data=d), je.ols("y ~ x", d))
+
+
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        (lambda d: je.ols(d, "y ~ x"), "second argument"),
+        (lambda d: je.ols(d.y, d[["x", "z"]]), "regressors first"),
+        (lambda d: je.ols(d.x, d.y, data=d), "data="),
+        (lambda d: je.ols("y ~ x", d, cluster="g"), "je.Cluster"),
+        (lambda d: je.ols("y ~ x | g", d), r"C\(name\)"),
+        (lambda d: je.logit("y > 0 ~ x", d), r"I\(\)"),
+    ],
+)
+def test_habits_from_other_packages_get_advice(d, call, advice):
+    with pytest.raises(je.InputError, match=advice):
+        call(d)

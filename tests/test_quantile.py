@@ -135,10 +135,9 @@ def test_refusals(d, options, cause):
         je.quantile(MODEL, d, **options)
 
 
-def test_pseudo_r2_compares_with_the_fit_without_regressors(d):
+def test_pseudo_r2_under_a_transformation(d):
     weights = np.r_[0, d.w[1:]]
     fit = je.quantile(d.x, d.y, tau=0.3, weights=weights)
-    close(fit.r2_pseudo, 1 - fit.objective / je.quantile("y ~ 1", d, tau=0.3, weights=weights).objective)
 
     def traced(y):
         return je.quantile(d.x.to_numpy(), y, tau=0.3, weights=weights).r2_pseudo

@@ -141,6 +141,10 @@ def read_sample(
         raise InputError(f"intercept must be True or False, not {intercept!r}.")
     if second is None:
         raise InputError("An estimator takes (formula, data) or (X, y), and the second argument is missing.")
+    if isinstance(second, str):
+        raise InputError(
+            f"An estimator takes (formula, data) or (X, y), but the second argument is the text {second!r}."
+        )
     given = {name: argument for name, argument in per_row.items() if argument.value is not None}
     read = _read_formula if isinstance(first, str) else _read_arrays
     sample, regressors, packer = read(first, second, given, bool(intercept), also, wide, unbounded)
@@ -189,6 +193,8 @@ def _read_arrays(
         raise InputError(f"The formula {also!r} needs a formula for the main model too. With arrays, pass a matrix.")
     if also is not None:
         matrices.append(read_matrix(also, True, table, "z")[:2])
+    if len(coding.variables) == 1 and len(shape := getattr(y, "shape", ())) == 2 and shape[1] > 1:
+        raise InputError(f"y has {shape[1]} columns and X has one. The order is (X, y), with the regressors first.")
     name = getattr(y, "name", None)
     name = name if isinstance(name, str) and name else "y"
     outcome = columns.normalize(table.aligned(y, name), name)

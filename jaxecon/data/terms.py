@@ -91,7 +91,7 @@ def parse(text: str, table: Table, *, outcome: bool = True, intercept: bool = Tr
     if not isinstance(left, SimpleFormula) or len(left) != 1 or len(left[0].factors) != 1:
         raise InputError(f"The formula {text!r} needs one outcome to the left of '~'. Wrap arithmetic in I().")
     if not isinstance(right, SimpleFormula):
-        raise InputError(f"The formula {text!r} has parts split by '|', which are not supported.")
+        raise InputError(f"The formula {text!r} has parts split by '|'. Write fixed effects as + C(name).")
     return _bind(left, table), _bind(right, table)
 
 
@@ -100,7 +100,8 @@ def _parse(text: str, available: tuple[str, ...]) -> Any:
     try:
         return Formula(text, _context={"__formulaic_variables_available__": available})
     except Exception as error:
-        raise InputError(f"The formula {text!r} cannot be read: {str(error).splitlines()[0]}") from error
+        reason = str(error).splitlines()[0].rstrip(".")
+        raise InputError(f"The formula {text!r} cannot be read: {reason}. Python code goes inside I().") from error
 
 
 def _bind(formula: Any, table: Table) -> Terms:

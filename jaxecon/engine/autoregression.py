@@ -45,16 +45,20 @@ def prais_winsten(
         scale = jnp.sqrt((1 - rho**2) / (1 - carried**2))
         return scale * (values(block) - carried * values(take(rows, block.extra[0]))), scale
 
-    def adjacent(block: Rows) -> tuple[Array, Array]:
-        now, before, weight = working(block), working(take(rows, block.extra[0])), 1.0 * (block.extra[1] == 1)
-        return (now * weight) @ before.T, gram(before, weight)
+    def adjacent(block: Rows) -> tuple[Array, Array, Array]:
+        before, weight = working(take(rows, block.extra[0])), 1.0 * (block.extra[1] == 1)
+        change = working(block) - before
+        return gram(change, weight), (change * weight) @ before.T, gram(before, weight)
 
-    cross, lagged = sum_rows(adjacent, linked)
+    # Rows that follow another need one pass for all rho. In differences, nothing cancels as rho nears one.
+    changes, cross, lagged = sum_rows(adjacent, linked)
+    others = linked._replace(weights=rows.weights * (gap != 1))
 
     def update(rho: Array) -> Array:
-        moments = sum_rows(lambda block: gram(whitened(working, rho, block)[0], block.weights), linked)
+        moments = changes + (1 - rho) * (cross + cross.T + (1 - rho) * lagged)
+        moments += sum_rows(lambda block: gram(whitened(working, rho, block)[0], block.weights), others)
         mix = jnp.append(-inverse(moments[:-1, :-1], first.keep) @ moments[:-1, -1], 1)
-        return (mix @ cross @ mix) / (mix @ lagged @ mix)
+        return 1 + (mix @ cross @ mix) / (mix @ lagged @ mix)
 
     def solve(excess: Any, rho: Array) -> tuple[Array, Array]:
         def advance(rho: Array) -> Step:

@@ -15,6 +15,7 @@ from jaxecon.engine.nonlinear import linearized
 from jaxecon.engine.rowwise import RowwiseScorer, rowwise_objective
 from jaxecon.errors import InputError, Status, listing
 from jaxecon.numerics.control import is_traced, kernel, namespace
+from jaxecon.numerics.distributions import chi2_tail
 from jaxecon.numerics.linalg import inverse, mahalanobis
 from jaxecon.numerics.passes import row_kernel
 from jaxecon.numerics.precision import real, tolerance
@@ -165,6 +166,8 @@ def _refuse_pseudo_likelihood(fit: Fit, test: str) -> None:
 def lr_test(restricted: Fit, full: Fit) -> Test:
     """Compare two nested fits on the same rows: `2 (loglik of full - loglik of restricted)` is chi-square.
 
+    If only the full model has a dispersion `alpha`, it is an equal mixture of that and one with a degree less.
+
     >>> mroz = je.datasets.mroz()
     >>> je.lr_test(je.logit("lfp ~ k5", mroz), je.logit("lfp ~ k5 + age + wc", mroz)).df.item()
     2
@@ -175,7 +178,13 @@ def lr_test(restricted: Fit, full: Fit) -> Test:
     nested = high - low >= -tolerance(1e-9) * (1 + xp.abs(low))
     if xp is np and np.ndim(nested) == 0 and not nested:
         raise InputError("The restricted fit has the higher likelihood, so the models are not nested.")
-    return Test(xp.where(comparable & nested, xp.maximum(2 * (high - low), 0), xp.nan), df, "Likelihood-ratio test")
+    stat = xp.where(comparable & nested, xp.maximum(2 * (high - low), 0), xp.nan)
+    if "at_boundary" not in full.facts or "at_boundary" in restricted.facts:
+        return Test(stat, df, "Likelihood-ratio test")
+    # Under the null the dispersion is estimated at zero half of the time (Self and Liang).
+    inside = xp.where(df > 1, chi2_tail(stat, xp.maximum(df - 1, 1)), 0)
+    pvalue = xp.where(stat <= tolerance(1e-12) * xp.abs(low), 1, (inside + chi2_tail(stat, df)) / 2)
+    return Test(stat, df, "Likelihood-ratio test, with alpha = 0 on its boundary", pvalue, "chibar2")
 
 
 def score_test(restricted: Fit, full: Fit) -> Test:

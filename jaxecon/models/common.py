@@ -14,6 +14,7 @@ from jaxecon.solvers.minimize import Options
 class DataOptions(TypedDict, total=False):
     """Options of every regression. One that takes a vector also takes a column name."""
 
+    data: Any  # a formula's frame, if it is not the second argument
     weights: Any
     freq_weights: Any
     offset: Any
@@ -34,11 +35,18 @@ class LikelihoodOptions(LinearOptions, total=False):
 def check_options(options: Any, known: Any) -> None:
     """Refuse an option that the estimator does not have."""
     if unknown := [name for name in options if name not in known.__annotations__]:
-        raise InputError(f"This estimator has no option {listing(unknown)}. It takes {listing(known.__annotations__)}.")
+        hint = " For clustered errors, pass vcov=je.Cluster(...)." * ("cluster" in unknown)
+        raise InputError(
+            f"This estimator has no option {listing(unknown)}. It takes {listing(known.__annotations__, 20)}.{hint}"
+        )
 
 
 def read(X: Any, y: Any, options: Any, per_row: dict[str, PerRow], **reading: Any) -> Sample:
     """Read the data with the per-row options that all regressions have, and any others."""
+    if "data" in options:
+        if y is not None or not isinstance(X, str):
+            raise InputError("data= goes with a formula alone, in place of the second argument.")
+        y = options["data"]
     shared = {name: PerRow(options.get(name)) for name in ("weights", "freq_weights", "offset")}
     return read_sample(X, y, shared | per_row, intercept=options.get("intercept", True), **reading)
 

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Unpack
 
 import jax.numpy as jnp
+from jax import Array
 
 from jaxecon.data import outcomes
 from jaxecon.data.restrictions import read_restrictions
@@ -18,7 +19,7 @@ from jaxecon.errors import Status
 from jaxecon.models.common import LinearOptions, check_options, read
 from jaxecon.numerics.control import kernel
 from jaxecon.numerics.precision import tolerance
-from jaxecon.numerics.rows import Rows
+from jaxecon.numerics.rows import Rows, sum_rows
 from jaxecon.results.fit import Fit, Info
 
 
@@ -90,10 +91,12 @@ def lpm(X: Any, y: Any = None, **options: Unpack[LinearOptions]) -> Fit:
 
 @kernel()
 def _as_probabilities(rows: Rows, optimum: Optimum) -> Optimum:
-    fitted = optimum.coef @ rows.X[0] + (0 if rows.offset is None else rows.offset)
-    outside = abs(fitted - 0.5) > 0.5 + tolerance(1e-12)
+    def outside(block: Rows) -> Array:
+        fitted = optimum.coef @ block.X[0] + (0 if block.offset is None else block.offset)
+        return (abs(fitted - 0.5) > 0.5 + tolerance(1e-12)).astype(fitted.dtype) @ block.counts
+
     present = rows.weights > 0
     zeros, ones = present & (rows.y == 0), present & (rows.y == 1)
     binary = (zeros | ones | ~present).all() & zeros.any() & ones.any()
-    facts = optimum.facts | {"n_outside": (rows.counts * outside).sum().astype(int)}
+    facts = optimum.facts | {"n_outside": sum_rows(outside, rows).astype(int)}
     return dataclasses.replace(optimum, facts=facts, status=jnp.where(binary, optimum.status, int(Status.BAD_INPUT)))

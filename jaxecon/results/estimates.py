@@ -59,7 +59,7 @@ class Inference(Displayed):
         """Pick from a batch of results."""
         if np.ndim(self.coef) == 1:
             raise TypeError(
-                f"Only a batch of results can be indexed. Use .coef or .tidy() on one {type(self).__name__}."
+                "Only a batch of results can be indexed. For a term by name, use .tidy().set_index('term')."
             )
         if isinstance(index, int) and not -len(self.coef) <= index < len(self.coef):
             raise IndexError(f"Index {index} is outside a batch of {len(self.coef)}.")
