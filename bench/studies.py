@@ -1,8 +1,11 @@
 """Monte Carlo studies with the data drawn inside, and what a script pays."""
 
+import functools
 import itertools
+import os
 import subprocess
 import sys
+import tempfile
 
 import jax
 import numpy as np
@@ -111,16 +114,26 @@ def _():
     )
 
 
-@case("A script that fits and prints the Mroz logit", 0.4, 0.7)
-def _():
+def whole_script(cached):
+    folder = tempfile.TemporaryDirectory()
+
     def script(code):
-        return lambda: float(subprocess.check_output([sys.executable, "-c", code], text=True).split()[-1])
+        def run():
+            cache = {"JAX_COMPILATION_CACHE_DIR": folder.name, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+            environment = os.environ | (cache if cached else {})
+            return float(subprocess.check_output([sys.executable, "-c", code], text=True, env=environment).split()[-1])
+
+        return run
 
     ours = f"import jaxecon as je; fit = je.logit({MROZ!r}, je.datasets.mroz()); print(fit); print(float(fit.loglik))"
     peer = f"""import pandas as pd, statsmodels.formula.api as smf
 d = pd.read_csv({je.datasets.__path__[0] + "/mroz.csv"!r})
 fit = smf.logit({MROZ!r}, d.assign(lfp=1 * (d.lfp == "yes"))).fit(disp=0); print(fit.summary()); print(fit.llf)"""
     return Workload(script(ours), {"statsmodels": Python("statsmodels", script(peer))})
+
+
+case("A script that fits and prints the Mroz logit", 0.4, 0.7)(functools.partial(whole_script, False))
+case("The same script with JAX's persistent cache", 0.4, 0.7)(functools.partial(whole_script, True))
 
 
 @case("The Mroz logit by formula, on a subset of a new length", 0.7, 2)

@@ -12,17 +12,21 @@ from jaxecon.numerics.control import tie
 from jaxecon.numerics.linalg import gram, inverse
 from jaxecon.numerics.passes import row_kernel
 from jaxecon.numerics.precision import real, tolerance
-from jaxecon.numerics.rows import Rows, map_rows, sum_rows, take
+from jaxecon.numerics.rows import Rows, map_rows, sum_rows, take, unblock
+from jaxecon.numerics.selection import compress
 from jaxecon.solvers.driver import Step, drive
 
 _MAX_STEPS = 1000
 
 
-@row_kernel("layout")
+@row_kernel("layout", "breaks")
 def prais_winsten(
-    rows: Rows, first: Optimum, order: Array, periods: Array, valid: Array, layout: Layout
+    rows: Rows, first: Optimum, order: Array, periods: Array, valid: Array, layout: Layout, breaks: int
 ) -> tuple[Rows, Array, Array, Array, Array]:
-    """Find the autocorrelation at which GLS reproduces itself. Return the rows whitened by it, in their own order."""
+    """Find the autocorrelation at which GLS reproduces itself. Return the rows whitened by it, in their own order.
+
+    At most `breaks` rows come first or after a gap.
+    """
     rows, n = rows.less_offset(), layout.n
     order, gaps = order[:n], jnp.diff(periods[:n], prepend=-1)
     previous = layout.pack(jnp.zeros_like(order).at[order].set(jnp.roll(order, 1)), order.dtype)
@@ -52,11 +56,12 @@ def prais_winsten(
 
     # Rows that follow another need one pass for all rho. In differences, nothing cancels as rho nears one.
     changes, cross, lagged = sum_rows(adjacent, linked)
-    others = linked._replace(weights=rows.weights * (gap != 1))
+    positions, filled = compress(unblock(gap != 1, n), breaks)
+    others = take(linked, positions)
 
     def update(rho: Array) -> Array:
         moments = changes + (1 - rho) * (cross + cross.T + (1 - rho) * lagged)
-        moments += sum_rows(lambda block: gram(whitened(working, rho, block)[0], block.weights), others)
+        moments += gram(whitened(working, rho, others)[0], others.weights * filled)
         mix = jnp.append(-inverse(moments[:-1, :-1], first.keep) @ moments[:-1, -1], 1)
         return 1 + (mix @ cross @ mix) / (mix @ lagged @ mix)
 

@@ -9,7 +9,7 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from jaxecon.data import columns, outcomes
-from jaxecon.data.layout import Layout
+from jaxecon.data.layout import Layout, bucket
 from jaxecon.data.sample import PerRow, Sample
 from jaxecon.engine.autoregression import prais_winsten
 from jaxecon.engine.least_squares import least_squares
@@ -85,7 +85,9 @@ def fgls(
 
     _refuse_weights(sample, "fgls with errors='ar1'")
     order, periods, valid = time_order(sample.vectors.get("time"), sample)
-    whitened, rho, log_jacobian, status, n_iter = prais_winsten(rows, first, order, periods, valid, sample.layout)
+    breaks = sample.n if is_traced(periods) else bucket(1 + np.count_nonzero(np.diff(periods[: sample.n]) != 1))
+    found = prais_winsten(rows, first, order, periods, valid, sample.layout, breaks)
+    whitened, rho, log_jacobian, status, n_iter = found
     if not is_traced(rho) and not abs(float(rho)) < 1:
         raise InputError(
             "The residuals' autocorrelation is not between -1 and 1. Difference the series, or use je.HAC."
