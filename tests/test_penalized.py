@@ -149,3 +149,11 @@ def test_derivatives_in_lambda_and_penalty_factors(p):
 def test_refusals(d, options, cause):
     with pytest.raises(je.InputError, match=cause):
         je.elastic_net("b ~ x + z", d, **options)
+
+
+@pytest.mark.parametrize("rare", [1, 12, 100])
+def test_a_free_term_that_separates_is_reported_at_every_lambda(d, rare):
+    marked = np.isin(np.arange(len(d)), np.flatnonzero(d.b)[:rare])
+    with pytest.warns(je.EstimationWarning, match="separation"):
+        path = je.lasso(np.column_stack([marked, d.x, d.z]), d.b, family="binomial", penalty_factor=[0, 1, 1])
+    assert (path.status == je.Status.SEPARATED).all() and np.isnan(path.coef).all()

@@ -42,6 +42,16 @@ def test_logit_solves_its_score_equations(large):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("method", ["bfgs", "bhhh"])
+def test_other_methods_take_the_same_steps_as_on_one_thread(large, monkeypatch, method):
+    X, y = large[0], large[1] > 0
+    with pytest.warns(je.EstimationWarning, match="max_iter"):
+        shared = je.logit(X, y, method=method, max_iter=2)
+        monkeypatch.setattr(passes, "cores", lambda: 1)
+        close(shared.coef, je.logit(X, y, method=method, max_iter=2).coef)
+
+
+@pytest.mark.slow
 def test_separation_in_one_threads_share(large):
     X, y = large[0], large[1] > 0
     X[:, -1], y[-5:] = np.arange(len(X)) >= len(X) - 5, True

@@ -193,8 +193,8 @@ def _read_arrays(
         raise InputError(f"The formula {also!r} needs a formula for the main model too. With arrays, pass a matrix.")
     if also is not None:
         matrices.append(read_matrix(also, True, table, "z")[:2])
-    if len(coding.variables) == 1 and len(shape := getattr(y, "shape", ())) == 2 and shape[1] > 1:
-        raise InputError(f"y has {shape[1]} columns and X has one. The order is (X, y), with the regressors first.")
+    if len(coding.variables) == 1 and getattr(y, "ndim", 1) == 2 and y.shape[1] > 1:
+        raise InputError(f"y has {y.shape[1]} columns and X has one. The order is (X, y), with the regressors first.")
     name = getattr(y, "name", None)
     name = name if isinstance(name, str) and name else "y"
     outcome = columns.normalize(table.aligned(y, name), name)

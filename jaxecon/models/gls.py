@@ -85,7 +85,7 @@ def fgls(
 
     _refuse_weights(sample, "fgls with errors='ar1'")
     order, periods, valid = time_order(sample.vectors.get("time"), sample)
-    breaks = sample.n if is_traced(periods) else bucket(1 + np.count_nonzero(np.diff(periods[: sample.n]) != 1))
+    breaks = sample.n if is_traced(periods) else bucket(1 + int((np.diff(periods[: sample.n]) != 1).sum()))
     found = prais_winsten(rows, first, order, periods, valid, sample.layout, breaks)
     whitened, rho, log_jacobian, status, n_iter = found
     if not is_traced(rho) and not abs(float(rho)) < 1:

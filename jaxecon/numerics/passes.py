@@ -16,7 +16,7 @@ import numpy as np
 from jaxecon.numerics import steps
 from jaxecon.numerics.control import is_traced, kernel
 from jaxecon.numerics.parallel import ONE_CORE_EACH, Threads, cores, inside_a_trace
-from jaxecon.numerics.rows import ROW_SUM, Rows
+from jaxecon.numerics.rows import Rows, name_of_sum
 
 T = TypeVar("T")
 _Runner = Callable[[Threads, list[Any]], list[Any]]
@@ -58,7 +58,8 @@ def row_kernel(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
 
 
 def _is_sum(step: Any) -> bool:
-    return step.primitive.name == "jit" and step.params["name"] == ROW_SUM
+    named = step.primitive.name == "jit" and step.params["name"] == name_of_sum(out.aval for out in step.outvars)
+    return named and step.invars[-1].aval.dtype == bool  # the blocks to visit; a derivative ends in a tangent
 
 
 def _is_cut(step: Any) -> bool:

@@ -4,7 +4,7 @@ Every array has blocks on its first axis and rows on its last, so a design is `(
 A block's temporaries stay in cache, and a pass needs no memory beyond its result.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -14,7 +14,6 @@ from jax import Array, lax
 from jaxecon.numerics.control import namespace, tie
 
 T = TypeVar("T")
-ROW_SUM = "sum_over_blocks"  # the name by which `passes` finds each sum in a program
 
 
 class Rows(NamedTuple):
@@ -63,12 +62,19 @@ def sum_rows(term: Callable[[Rows], T], rows: Rows) -> T:
     if len(rows.weights) == 1:
         return term(_first(rows))
     term = jax.jit(term)  # so that it is traced once for its shape and its use
+    shapes = jax.eval_shape(term, _first(rows))
 
-    def sum_over_blocks(chosen: Array) -> T:
-        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(term, _first(rows)))
+    def add_up(chosen: Array) -> T:
+        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
         return _fold_blocks(lambda total, block: jax.tree.map(jnp.add, total, term(block)), zeros, rows, chosen)
 
-    return jax.jit(sum_over_blocks)(_occupied(rows))
+    add_up.__name__ = name_of_sum(jax.tree.leaves(shapes))
+    return jax.jit(add_up)(_occupied(rows))
+
+
+def name_of_sum(results: Iterable[Any]) -> str:
+    """Name a sum for `passes` to find. A transformation keeps the name but changes the results, so it is left alone."""
+    return "_".join(["sum_over_blocks", *(str(result.size) for result in results)])
 
 
 def repeated_sum(

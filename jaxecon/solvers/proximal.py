@@ -1,8 +1,8 @@
 """Minimize a smooth convex loss with an elastic-net penalty, for one lambda after another.
 
-Each step solves a quadratic model exactly by homotopy. The gradient is always exact, but the Hessian is
-kept for as long as it gives fast convergence. On wide data the model covers only a working set of columns,
-and no answer is accepted until every column outside it has been checked.
+Each step solves a quadratic model exactly by homotopy. The Hessian is kept for as long as it gives fast
+convergence, and only an exact gradient accepts an answer. On wide data the model covers only a working set of
+columns, and every column outside it is checked too.
 """
 
 import math
@@ -19,6 +19,7 @@ from jaxecon.solvers.working_set import Penalty, Smooth, WorkingSet
 
 _MAX_ITERATIONS = 300
 _MAX_POLISHES = 16
+_LONG_STEP = 1e-2
 
 
 class Progress(NamedTuple):
@@ -88,7 +89,9 @@ def follow(smooth: Smooth, penalty: Penalty, lams: Array, progress: Progress, ac
             solved, own, full = solved & complete, penalty.of(working.columns), full | short
 
         # Under separation the gradient fades while the steps stay long.
-        drifting = (not smooth.quadratic) & (state.iterations > 8) & (jnp.abs(coef - state.before).max() > 1e-2)
+        drifting = (not smooth.quadratic) & (state.iterations > 8) & (jnp.abs(coef - state.before).max() > _LONG_STEP)
+        # Free terms that separate at the first lambda do so at all, where the warm start hides the drift.
+        drifting |= state.progress.status[0] == Status.SEPARATED
         closed = solved | going & (state.iterations >= _MAX_ITERATIONS)
         status = jnp.where(solved, jnp.where(drifting, int(Status.SEPARATED), int(Status.OK)), int(Status.MAX_ITER))
         progress, target = state.progress.recorded(closed, status), jnp.where(closed, following, lam)
@@ -99,8 +102,8 @@ def follow(smooth: Smooth, penalty: Penalty, lams: Array, progress: Progress, ac
         onward = jnp.where(steps, moved.coef, jnp.where(going & worse, (coef + state.before) / 2, coef))
         stale = jnp.zeros_like(worse)
         if smooth.descent is None:
-            # The step to a new lambda is too long for a gradient of six digits to finish.
-            ready = steps & (smooth.quadratic | ~closed)
+            # A gradient of six digits cannot finish the step to a new lambda, and must not hurry a drift.
+            ready = steps & (smooth.quadratic | ~closed & (jnp.abs(onward - coef).max() <= _LONG_STEP))
             onward, stale = _polish(smooth, moved.tableau, own, target, (coef, descent, by_row), onward, ready)
         remaining = own.violation(target, coef, working.descent, smooth.scale)
         return _State(
