@@ -45,6 +45,8 @@ def awkward_design(n, p):
         (80, 30, "gaussian", 0.3),
         (80, 30, "gaussian", 0),
         (80, 30, "poisson", 1),
+        (1500, 30, "binomial", 1),
+        (1500, 30, "poisson", 0.5),
         (80, 700, "gaussian", 1),
         (80, 700, "gaussian", 0.1),
         (80, 700, "gaussian", 0),

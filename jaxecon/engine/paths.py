@@ -103,7 +103,7 @@ def _fit_without_penalized(problem: Problem, fold: Training, traced: bool) -> Ar
         return fold.start
     data = problem.data._replace(center=problem.data.center[own], scale=problem.data.scale[own])
     data = data._replace(design=problem.data.design[own] * (problem.factors[own] == 0)[:, None])
-    data = data._replace(rough=lax.stop_gradient(data.design).astype(jnp.float32))
+    data = data._replace(rough=penalized.rough_copy(data.design))
     settings = dataclasses.replace(problem.settings, mix="net", wide=problem.settings.wide and problem.free is None)
     small = Problem(data, None, problem.factors[own], jnp.ones_like(problem.l1_ratio), settings, ())
     lams = jnp.ones(1, fold.start.dtype) * tolerance(1e-6) * lax.stop_gradient(fold.size)

@@ -25,6 +25,7 @@ from jaxecon.solvers.working_set import SWAPS, Penalty, Smooth, WorkingSet
 
 MAX_WORKING_SET = 6000
 _FIRST_WORKING_SET = 176
+_IN_CACHE = 2**15  # entries
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Data(NamedTuple):
     scale: Array
     level: Array  # what a Gaussian outcome was centered by
     valid: Array
-    rough: Any = None  # the design in float32, where the solver passes over it often
+    rough: Any = None  # the design's `rough_copy`, where the solver passes over it often
 
 
 class Training(NamedTuple):
@@ -65,6 +66,12 @@ class Training(NamedTuple):
     size: Array  # of a gradient
     gram: Any
     moments: Any
+
+
+def rough_copy(design: Array) -> Array:
+    """Return the design for passes that need few digits: in float32, unless it stays in cache anyway."""
+    design = lax.stop_gradient(design)
+    return design.astype(jnp.float32) if design.size > _IN_CACHE else design
 
 
 @kernel("settings", "length")
@@ -88,7 +95,7 @@ def prepare(settings: Settings, rows: Rows, length: int) -> tuple[Data, Any]:
     offset = jnp.zeros_like(y) if rows.offset is None else unblock(rows.offset, length)
     data = Data(design, y, weights, offset, center, scale, level, is_valid(rows) & supported & jnp.isfinite(level))
     if settings.mix != "ridge" if settings.wide else not settings.gaussian:
-        data = data._replace(rough=lax.stop_gradient(design).astype(jnp.float32))
+        data = data._replace(rough=rough_copy(design))
     return data, _sums(settings, lax.stop_gradient(data))
 
 
@@ -228,7 +235,7 @@ def in_row_space(settings: Settings, data: Data, fold: Training, free: tuple[int
         jnp.concatenate([fold.penalty.unit[own], l2[len(free) :]]),
         jnp.concatenate([fold.penalty.usable[own], keep]),
     )
-    narrow = data._replace(design=design, weights=fold.weights, rough=design.astype(jnp.float32))
+    narrow = data._replace(design=design, weights=fold.weights, rough=rough_copy(design))
     sums = _sums(dataclasses.replace(settings, wide=False), narrow)
     start = jnp.concatenate([fold.start[own], jnp.zeros_like(values)])
     return (

@@ -131,7 +131,7 @@ def _polish(
     moves: Array,
 ) -> tuple[Array, Array]:
     """Refine on a fixed active set, by cheap gradients. Also say if that was slow enough to want a new Hessian."""
-    signs, allowance = jnp.sign(coef), penalty.allowance(lam, coef, smooth.scale) / 2
+    signs, allowance = jnp.sign(coef), penalty.allowance(lam, coef, smooth.scale) / 4
     limit = _MAX_POLISHES if smooth.quadratic else round(math.log(1e-7) / math.log(_contraction(len(coef))))
 
     def refine(state: _Polishing) -> _Polishing:

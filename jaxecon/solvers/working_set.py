@@ -24,7 +24,7 @@ class Smooth(NamedTuple):
     hessian: Callable[[Array, Array | None, Any], Array]  # of some columns, with others or themselves, by row
     moved: Callable[[Any, Array], tuple[Array, Any]]  # (by row, step): the gradient's fall to six digits, new by row
     descent: Callable[[Array, Any], Array] | None  # the negative gradient in any columns; None for no working set
-    rough: Any  # the design in float32, for screening
+    rough: Any  # the design to six digits or more, for screening
     scale: Array  # of a gradient
     quadratic: bool
 
