@@ -12,13 +12,17 @@ def seconds(value):
     return f"{value:.2f} s" if value >= 1 else f"{value * 1e3:.3g} ms" if value >= 1e-3 else f"{value * 1e6:.3g} µs"
 
 
+def times(value):
+    return f"{value:.1f}x" if value >= 0.1 else f"{value:.2f}x"
+
+
 def ratio(result):
     return min(result["peers"].values(), default=float("inf")) / result["warm"]
 
 
 def row(result):
     peers = ", ".join(
-        f"{name} {time / result['warm']:.1f}x" for name, time in sorted(result["peers"].items(), key=lambda p: p[1])
+        f"{name} {times(time / result['warm'])}" for name, time in sorted(result["peers"].items(), key=lambda p: p[1])
     )
     target = f"{result['floor']:g}x" + (f", {result['goal']:g}x" if result["goal"] else "")
     notes = result["notes"] + ["UNDER THE FLOOR"] * (ratio(result) < result["floor"])

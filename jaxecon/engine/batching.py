@@ -19,7 +19,7 @@ from jaxecon.numerics.code_memory import make_room_to_compile
 from jaxecon.numerics.parallel import ONE_CORE_EACH, concurrent_lanes, cores, one_blas_thread
 from jaxecon.numerics.routes import routes
 from jaxecon.numerics.staging import Program, Staged
-from jaxecon.numerics.steps import every_step
+from jaxecon.numerics.steps import every_step, variables
 
 _CPU_BATCH_BYTES = 2**21  # the largest array of a batch, so that its working set stays in cache
 _ACCELERATOR_SHARE = 64  # of the device's memory, leaving room for the other temporaries
@@ -50,7 +50,13 @@ def _concurrent_lanes(program: Program) -> int:
 
 
 def _largest_array(jaxpr: Any) -> int:
-    made = (variable for outer in jaxpr.eqns for step in every_step(outer) for variable in step.outvars)
+    """Return the bytes of the largest array that depends on a key. The others are shared by a whole batch."""
+    random = {variable for variable in jaxpr.invars if jax.dtypes.issubdtype(variable.aval.dtype, jax.dtypes.prng_key)}
+    made = []
+    for outer in jaxpr.eqns:
+        if random.intersection(variables(outer.invars)):
+            random.update(outer.outvars)
+            made += [variable for step in every_step(outer) for variable in step.outvars]
     return 8 * max([1, *(math.prod(getattr(variable.aval, "shape", ())) for variable in made)])
 
 

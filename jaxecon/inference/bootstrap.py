@@ -21,7 +21,7 @@ from jaxecon.errors import InputError, Status, choose, warn, whole_number
 from jaxecon.numerics.control import is_traced, kernel, namespace, ratio
 from jaxecon.numerics.parallel import inside_a_trace
 from jaxecon.numerics.rows import Rows, mean, unblock
-from jaxecon.numerics.staging import stage
+from jaxecon.numerics.staging import Staged, stage
 from jaxecon.results.bootstrap import Bootstrap
 from jaxecon.results.display import pytree, static
 from jaxecon.results.fit import Fit
@@ -124,6 +124,11 @@ def _errors(key: Array, resampler: _Resampler) -> Array:
     return resampler.refit(resampler.draw(key), resampler.plan)[1]
 
 
+@functools.lru_cache(maxsize=64)
+def _staged(one: Callable[..., Array], structure: Any, shapes: tuple[Any, ...]) -> Staged:
+    return stage(one, *structure.unflatten([jax.ShapeDtypeStruct(*shape) for shape in shapes]))[0]
+
+
 @kernel()
 def _own_errors(resampler: _Resampler) -> Array:
     return resampler.refit(Draw(jnp.ones_like(resampler.refit.rows.weights)), resampler.plan)[1]
@@ -139,7 +144,9 @@ class _Details:
     def run(self, one: Callable[[Array, _Resampler], Array]) -> Any:
         """Return what `one` finds in every draw, as `(..., reps, k)`."""
         if not is_traced(self.resampler, self.key) and not inside_a_trace():
-            draws = collect(stage(one, self.key, self.resampler)[0], self.key, self.resampler, self.reps)[0]
+            leaves, structure = jax.tree.flatten((self.key, self.resampler))
+            staged = _staged(one, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
+            draws = collect(staged, self.key, self.resampler, self.reps)[0]
             return np.moveaxis(draws, 0, -2)
         size = min(max(_BATCH_ENTRIES // self.resampler.refit.rows.weights.size, 1), 64, self.reps)
         indices = jnp.arange(self.reps + -self.reps % size)  # whole batches, as a remainder would compile again
