@@ -5,6 +5,6 @@ import pytest
 def few_memory_maps():
     """Release compiled code between tests, so that it never happens inside one that counts compilations."""
     yield
-    from jaxecon.numerics.code_memory import release_above
+    from jaxecon.numerics.compiling import release_above
 
     release_above(0.45)

@@ -1,18 +1,39 @@
 """Random draws that cost less than the fit they feed."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxecon.numerics.control import kernel
+from jaxecon.errors import InputError, whole_number
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import is_traced
 from jaxecon.numerics.logarithm import log
 from jaxecon.numerics.precision import real
 
+_GENERATOR = "threefry2x32"
 _RADIUS_BITS = 36
 _ANGLE_BITS = 26
+
+
+def read_key(seed: Any) -> Array:
+    """Return the key for a whole number or for a key, whatever JAX's default generator is.
+
+    It is always Threefry's, because under `vmap` the others take every lane's bits from the first key.
+    """
+    dtype = getattr(seed, "dtype", None)
+    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        seed = jax.random.key_data(seed)
+    elif dtype != jnp.uint32 or np.ndim(seed) == 0:
+        return jax.random.key(seed if is_traced(seed) else whole_number("seed", seed, 0), impl=_GENERATOR)
+    if seed.shape not in ((2,), (4,)):
+        raise InputError(f"seed must be a whole number or one key, but its words have shape {seed.shape}.")
+    return functools.reduce(jax.random.fold_in, seed[2:], jax.random.wrap_key_data(seed[:2], impl=_GENERATOR))
 
 
 def normal(key: Array, shape: int | Sequence[int] = ()) -> Array:

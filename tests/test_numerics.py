@@ -10,7 +10,7 @@ from scipy import stats
 from support import close, seeded
 
 import jaxecon as je
-from jaxecon.numerics import code_memory, control, distributions
+from jaxecon.numerics import compiling, distributions
 from jaxecon.numerics.linalg import inverse
 from jaxecon.numerics.logarithm import log, log1p
 from jaxecon.numerics.normal import mean_excess, normal_cdf
@@ -103,7 +103,7 @@ def test_releasing_compiled_code_in_the_middle_of_a_fit_is_harmless(d, monkeypat
     before = je.logit("b ~ x", d).coef
     jax.clear_caches()
     releases = []
-    monkeypatch.setattr(control, "make_room_to_compile", lambda: releases.append(code_memory.release_above(0)))
+    monkeypatch.setattr(compiling, "make_room_to_compile", lambda: releases.append(compiling.release_above(0)))
     close(jax.jit(lambda x: je.logit(x, d.b).coef)(d.x.to_numpy()), before)
     assert releases
 

@@ -11,7 +11,8 @@ from jax import Array, lax
 from jaxecon.covariance.sandwich import Covariance, Sandwich
 from jaxecon.errors import InputError, choose
 from jaxecon.numerics.control import ratio, tie
-from jaxecon.numerics.linalg import complete, inverse_root, spectral
+from jaxecon.numerics.factorizations import cholesky, eigh, inverse_root
+from jaxecon.numerics.linalg import absolute, complete, inverse_sqrt
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import Rows, fold_rows
 
@@ -93,16 +94,11 @@ class Clustered:
 
 def _clipped(fit: Sandwich, meat: Array) -> tuple[Array, Array]:
     """Remove negative eigenvalues, in coordinates where the bread is the identity so that units cannot matter."""
-    root = jnp.linalg.cholesky(complete(fit.bread, fit.keep)) * fit.keep
+    root = cholesky(complete(fit.bread, fit.keep)).T * fit.keep
     whitened = root.T @ meat @ root
-    values = jnp.linalg.eigvalsh(lax.stop_gradient(whitened))
+    values = eigh(whitened)[0]
     negative = values[0] < -tolerance(1e-10) * values[-1]
-    return root @ spectral(lambda v: jnp.maximum(v, 0), whitened) @ root.T, negative
-
-
-def _inverse_sqrt(values: Array) -> Array:
-    regular = values > tolerance(1e-10)
-    return regular * lax.rsqrt(jnp.where(regular, values, 1))
+    return root @ jnp.where(negative, (whitened + absolute(whitened)) / 2, whitened) @ root.T, negative
 
 
 def _adjusted(fit: Sandwich, grouping: Grouping, sums: Array, kind: str, with_df: bool) -> tuple[Array, Any, Any]:
@@ -114,18 +110,18 @@ def _adjusted(fit: Sandwich, grouping: Grouping, sums: Array, kind: str, with_df
     size = len(fit.keep)
     information = complete(fit.information(), fit.keep)
     root = inverse_root(information) * fit.keep
-    contrasts = lax.stop_gradient(fit.to_coef @ root)
+    contrasts = fit.to_coef @ root
 
     def moments(shares: Array, scores: Array) -> dict[str, Array]:
         rest = jnp.eye(size, dtype=shares.dtype) - root.T @ shares @ root
-        half = spectral(_inverse_sqrt, rest)
+        half = jax.vmap(inverse_sqrt)(rest)
         adjustment = half if kind == "CR2" else half @ half
         adjusted = jnp.einsum("gpq,gq->gp", adjustment, scores @ root)
         found = {"meat": adjusted.T @ adjusted}
         if kind == "CR3":
             found["lost"] = (jnp.eye(size, dtype=rest.dtype) - adjustment @ rest).sum(0)
         elif with_df:
-            found |= _satterthwaite_moments(*lax.stop_gradient((rest, half)), contrasts)
+            found |= _satterthwaite_moments(rest, half, contrasts)
         return found
 
     total = _sum_over_clusters(moments, fit, grouping, sums)

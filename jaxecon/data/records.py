@@ -15,14 +15,19 @@ from jaxecon.errors import InputError
 from jaxecon.numerics.control import is_traced, namespace
 
 
-def read_array(values: Any, name: str, table: Table, finite: bool = True) -> Any:
-    """Return numbers with rows on the first axis; a dict of such arrays stays a dict. Integers stay integers."""
+def read_array(values: Any, name: str, table: Table, finite: bool = True, labels: Sequence[Any] | None = None) -> Any:
+    """Return numbers with rows on the first axis; a dict of such arrays stays a dict. Integers stay integers.
+
+    A frame gives the columns of these `labels`, or all of its own.
+    """
     if isinstance(values, Mapping):
         return {key: read_array(value, f"{name}[{key!r}]", table, finite) for key, value in values.items()}
     values = table.reindexed(values, name)
     if is_table(values):
         frame = Table(values)
-        array = np.stack([read_array(frame.column(c), f"Column {c!r}", Table(), finite) for c in frame.names], 1)
+        array = np.stack(
+            [read_array(frame.column(c), f"Column {c!r}", Table(), finite) for c in labels or frame.names], 1
+        )
     else:
         array = columns.raw_array(values, name)
         if array.ndim == 0:

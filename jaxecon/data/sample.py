@@ -1,6 +1,7 @@
 """The one entry for data: a formula with a frame, or arrays, and everything else that has a value for each row."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from jaxecon.data.matrix import pack_matrix, pack_products, read_matrix
 from jaxecon.data.table import Table
 from jaxecon.errors import InputError
 from jaxecon.numerics.control import is_traced, namespace
+from jaxecon.numerics.rounding import with_exact_dependence
 from jaxecon.numerics.rows import Rows
 
 
@@ -49,6 +51,7 @@ class Sample:
     kept: np.ndarray | None = None
     n_dropped: int = 0
     notes: tuple[str, ...] = ()
+    rounding: tuple[np.ndarray, ...] = ()  # of each design's columns, if they arrived in a narrow float
 
     @property
     def n(self) -> int:
@@ -111,7 +114,12 @@ class Sample:
         counts = weights if precision is None else pack(xp.where(precision == 0, 0, counts))
         offset = pack(self.vectors["offset"]) if "offset" in self.vectors else None
         y = tuple(map(pack, y)) if isinstance(y, tuple) else pack(y)
-        return Rows(self.designs, y, weights, counts, offset)
+        return Rows(self.exact_designs(weights), y, weights, counts, offset)
+
+    def exact_designs(self, weights: Any) -> tuple[Any, ...]:
+        """Return the designs, with any dependence that rounding hides made exact."""
+        pairs = itertools.zip_longest(self.designs, self.rounding, fillvalue=np.zeros(1)) if self.rounding else None
+        return self.designs if pairs is None else tuple(with_exact_dependence(X, weights, own) for X, own in pairs)
 
 
 def is_valid(rows: Rows) -> Any:

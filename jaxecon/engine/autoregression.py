@@ -1,22 +1,53 @@
 """Least squares with first-order autoregressive errors."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxecon.data.layout import Layout
 from jaxecon.engine.optimum import Optimum
 from jaxecon.errors import Status
 from jaxecon.numerics.control import tie
+from jaxecon.numerics.derivatives import frozen
 from jaxecon.numerics.linalg import gram, inverse
 from jaxecon.numerics.passes import row_kernel
 from jaxecon.numerics.precision import real, tolerance
 from jaxecon.numerics.rows import Rows, map_rows, sum_rows, take, unblock
 from jaxecon.numerics.selection import compress
-from jaxecon.solvers.driver import Step, drive
+from jaxecon.solvers.driver import Step, drive, implicit
 
 _MAX_STEPS = 1000
+
+
+class _Moments(NamedTuple):
+    """The regressors and residuals: summed where a row follows another, and listed for the rest."""
+
+    changes: Array
+    cross: Array
+    lagged: Array
+    now: Array
+    before: Array
+    gap: Array
+    weights: Array
+    keep: Array
+
+
+def _whitened(now: Array, before: Array, gap: Array, rho: Array) -> tuple[Array, Array]:
+    """Return rows less what they carry over from `gap` periods before, rescaled, and that scale."""
+    carried = jnp.where(
+        gap > 0, jnp.where(gap % 2 == 1, rho, jnp.abs(rho)) * jnp.abs(rho) ** jnp.maximum(gap - 1, 0), 0
+    )
+    scale = jnp.sqrt((1 - rho**2) / (1 - carried**2))
+    return scale * (now - carried * before), scale
+
+
+def _excess(rho: Array, sums: _Moments) -> Array:
+    """Return the autocorrelation of the residuals of GLS at `rho`, less `rho`."""
+    moments = sums.changes + (1 - rho) * (sums.cross + sums.cross.T + (1 - rho) * sums.lagged)
+    moments += gram(_whitened(sums.now, sums.before, sums.gap, rho)[0], sums.weights)
+    mix = jnp.append(-inverse(moments[:-1, :-1], sums.keep) @ moments[:-1, -1], 1)
+    return 1 + (mix @ sums.cross @ mix) / (mix @ sums.lagged @ mix) - rho
 
 
 @row_kernel("layout", "breaks")
@@ -39,60 +70,31 @@ def prais_winsten(
         design = loss.view(block).designs[0]
         return jnp.concatenate([design, (block.y - first.theta @ design)[None]])
 
-    def memory(rho: Array, gap: Array) -> Array:
-        return jnp.where(
-            gap > 0, jnp.where(gap % 2 == 1, rho, jnp.abs(rho)) * jnp.abs(rho) ** jnp.maximum(gap - 1, 0), 0
-        )
-
-    def whitened(values: Any, rho: Array, block: Rows) -> tuple[Array, Array]:
-        carried = memory(rho, block.extra[1])
-        scale = jnp.sqrt((1 - rho**2) / (1 - carried**2))
-        return scale * (values(block) - carried * values(take(rows, block.extra[0]))), scale
-
     def adjacent(block: Rows) -> tuple[Array, Array, Array]:
         before, weight = working(take(rows, block.extra[0])), 1.0 * (block.extra[1] == 1)
         change = working(block) - before
         return gram(change, weight), (change * weight) @ before.T, gram(before, weight)
 
     # Rows that follow another need one pass for all rho. In differences, nothing cancels as rho nears one.
-    changes, cross, lagged = sum_rows(adjacent, linked)
+    sums = sum_rows(adjacent, linked)
     positions, filled = compress(unblock(gap != 1, n), breaks)
     others = take(linked, positions)
+    pair = working(others), working(take(rows, others.extra[0]))
+    moments = _Moments(*sums, *pair, others.extra[1], others.weights * filled, first.keep)
 
-    def update(rho: Array) -> Array:
-        moments = changes + (1 - rho) * (cross + cross.T + (1 - rho) * lagged)
-        moments += gram(whitened(working, rho, others)[0], others.weights * filled)
-        mix = jnp.append(-inverse(moments[:-1, :-1], first.keep) @ moments[:-1, -1], 1)
-        return 1 + (mix @ cross @ mix) / (mix @ lagged @ mix)
+    def advance(rho: Array) -> Step:
+        step = _excess(rho, frozen(moments))
+        converged = jnp.abs(step[0]) <= tolerance(1e-12)
+        return Step(rho + step, jnp.sqrt(1 - (rho + step)[0] ** 2), jnp.asarray(True), converged)
 
-    def solve(excess: Any, rho: Array) -> tuple[Array, Array]:
-        def advance(rho: Array) -> Step:
-            step = excess(rho)
-            return Step(
-                rho + step,
-                jnp.sqrt(1 - (rho + step) ** 2),
-                jnp.asarray(True),
-                jnp.abs(step) <= tolerance(1e-12),
-            )
-
-        run = drive(advance, tie(rho, rows), _MAX_STEPS)
-        return run.state, jnp.stack([run.status, run.n_iter]).astype(rho.dtype)
-
-    start = tie(jnp.zeros((), real()), rows)
-    rho, report = lax.custom_root(
-        lambda rho: update(rho) - rho, start, solve, lambda g, b: b / g(1 + start), has_aux=True
-    )
+    run = drive(advance, tie(jnp.zeros(1, real()), rows), _MAX_STEPS)
+    rho = implicit(_excess, run.state, jnp.ones(1, bool), moments)[0]
 
     def transform(block: Rows) -> tuple[Array, Array, Array]:
-        X, scale = whitened(lambda rows: rows.X[0], rho, block)
-        return X, whitened(lambda rows: rows.y, rho, block)[0], jnp.log(scale) @ block.weights
+        before, gap = take(rows, block.extra[0]), block.extra[1]
+        X, scale = _whitened(block.X[0], before.X[0], gap, rho)
+        return X, _whitened(block.y, before.y, gap, rho)[0], jnp.log(scale) @ block.weights
 
     X, y, log_jacobian = map_rows(transform, linked)
-    status, n_iter = lax.stop_gradient(report).astype(jnp.int32)
-    return (
-        rows._replace(X=(X,), y=y),
-        rho,
-        log_jacobian.sum(),
-        jnp.where(valid, status, int(Status.BAD_INPUT)),
-        n_iter,
-    )
+    status = jnp.where(valid, run.status, int(Status.BAD_INPUT))
+    return rows._replace(X=(X,), y=y), rho, log_jacobian.sum(), status, run.n_iter

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxecon.numerics.code_memory import make_room_to_compile
-from jaxecon.numerics.parallel import ONE_CORE_EACH, concurrent_lanes, cores, one_blas_thread
+from jaxecon.numerics.compiling import jax_settings, make_room_to_compile, program_cache
+from jaxecon.numerics.factorizations import calls_lapack, one_factorization_at_a_time
+from jaxecon.numerics.parallel import ONE_CORE_EACH, cores, one_blas_thread
 from jaxecon.numerics.routes import routes
 from jaxecon.numerics.staging import Program, Staged
 from jaxecon.numerics.steps import every_step, variables
@@ -34,19 +35,14 @@ def replication_key(seed_key: Array, index: Any) -> Array:
     return jax.random.fold_in(seed_key, index)
 
 
-@functools.lru_cache(maxsize=64)
+@program_cache
 def default_batch_size(program: Program, device: Any) -> int:
     """Batch as many replications as keep the largest array in a CPU's cache, or well within a GPU's memory."""
     if device.platform == "cpu":
-        budget, most = _CPU_BATCH_BYTES, min(_concurrent_lanes(program) or 256, 256)
+        budget, most = _CPU_BATCH_BYTES, 256
     else:
         budget, most = device.memory_stats()["bytes_limit"] // _ACCELERATOR_SHARE, 2**16
     return min(2 ** max((budget // _largest_array(program.jaxpr)).bit_length() - 1, 0), most)
-
-
-@functools.lru_cache(maxsize=64)
-def _concurrent_lanes(program: Program) -> int:
-    return concurrent_lanes(program.jaxpr)
 
 
 def _largest_array(jaxpr: Any) -> int:
@@ -71,15 +67,18 @@ def _chunk(function: Staged, seed_key: Array, arguments: Any, indices: Array, ba
     return lax.fori_loop(0, batches, store, [jnp.zeros(indices.shape + s.shape, s.dtype) for s in shapes])
 
 
-@functools.lru_cache(maxsize=64)
-def _compiler(structure: Any, shapes: tuple[Any, ...], device: Any) -> Callable[[], Any]:
+@program_cache
+def _compiler(structure: Any, shapes: tuple[Any, ...], device: Any, _settings: str) -> Callable[[], Any]:
     """Lower here, under the caller's JAX settings; return the slow step that remains, for any thread to run."""
     sharding = jax.device_put(0, device).sharding
     inputs = structure.unflatten([jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape, dtype in shapes])
     options = ONE_CORE_EACH if device.platform == "cpu" else {}
     make_room_to_compile()
     # A fresh function, so that JAX keeps no trace of it once this cache lets it go.
-    lowered = jax.jit(functools.partial(_chunk), compiler_options=options).lower(*inputs)
+    chunk = functools.partial(_chunk)
+    if device.platform == "cpu" and calls_lapack(inputs[0].program.jaxpr):
+        chunk = one_factorization_at_a_time(chunk)
+    lowered = jax.jit(chunk, compiler_options=options).lower(*inputs)
     compiled, lock = functools.cache(lowered.compile), threading.Lock()
 
     def compile_once() -> Any:
@@ -103,7 +102,7 @@ class _Runner(NamedTuple):
         capacity = max(min(_CHUNK_BYTES // max(batch_bytes, 1), 2**13 // size), 1)
         inputs = jax.device_put((function, seed_key, arguments), device)
         leaves, structure = jax.tree.flatten((*inputs, np.empty((capacity, size), np.uint32), np.int32(0)))
-        compile = _compiler(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves), device)
+        compile = _compiler(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves), device, jax_settings())
         return _Runner(compile, inputs, size, capacity)
 
     def __call__(self, indices: np.ndarray) -> list[np.ndarray]:
@@ -174,8 +173,6 @@ def replicate(
     sizes = [batch_size or default_batch_size(route.program, devices[0]) for route in both]
     # One XLA call does not keep a CPU's cores busy, so each core gets a thread.
     threads = max(cores(), len(devices)) if devices[0].platform == "cpu" else 2 * len(devices)
-    if devices[0].platform == "cpu" and any(n > _concurrent_lanes(r.program) for r, n in zip(both, sizes, strict=True)):
-        threads = 1  # its factorizations spread over the cores by themselves
     queue, pool = _Queue(spans, threads), ThreadPoolExecutor(threads, "jaxecon")
 
     @functools.cache

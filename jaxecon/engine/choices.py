@@ -19,7 +19,8 @@ from jaxecon.engine.model import Model
 from jaxecon.engine.prediction import Predictor
 from jaxecon.engine.requests import Request
 from jaxecon.errors import InputError
-from jaxecon.numerics.control import is_traced, kernel, ratio
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import is_traced, ratio
 from jaxecon.numerics.rows import Rows, unblock
 from jaxecon.numerics.special import sigmoid
 from jaxecon.results.fit import Fit

@@ -10,7 +10,8 @@ from jax import Array
 from jaxecon.engine.least_squares import Spread, gaussian_facts, least_squares
 from jaxecon.engine.optimum import Optimum
 from jaxecon.errors import InputError
-from jaxecon.numerics.control import is_traced, kernel
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import is_traced
 from jaxecon.numerics.rows import Rows
 
 

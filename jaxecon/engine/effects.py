@@ -9,7 +9,7 @@ from jax import Array
 from jaxecon.engine.indices import Indices
 from jaxecon.engine.model import Model
 from jaxecon.engine.prediction import indices_at, response, unidentified
-from jaxecon.numerics.control import kernel
+from jaxecon.numerics.compiling import kernel
 from jaxecon.numerics.linalg import against
 from jaxecon.numerics.passes import row_kernel
 from jaxecon.numerics.rows import Rows, map_rows, sum_rows
@@ -57,11 +57,11 @@ def _row_effects(model: Model, predict: str, logged: bool, coef: Array, null: Ar
             tuple(map(jnp.zeros_like, block.X)),
             tuple(p._replace(values=s) for p, s in zip(new, steps, strict=True)),
         )
-        return change, unidentified(model, null, full)
+        return change, unidentified(model, null, full).any(0)
 
     padded = jnp.concatenate([jnp.zeros(int(model.absorbs_intercept), coef.dtype), coef])
     designs, indices = block.X, indices_at(model, coef, block)
-    lost = unidentified(model, null, designs) if block.limits is None else False
+    lost = unidentified(model, null, designs).any(0) if block.limits is None else False
     if imposed is not None:
         change, also = shift(imposed, designs)
         designs, indices, lost = replaced(designs, imposed), indices + change, lost | also

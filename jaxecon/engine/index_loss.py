@@ -6,17 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.scipy.linalg import block_diag
 
 from jaxecon.engine.indices import Indices, row_derivatives, row_slopes
 from jaxecon.engine.model import Model
 from jaxecon.numerics.basis import Basis, centered, find_center, orthogonalize, shear, triangular_factor
-from jaxecon.numerics.control import kernel, rarely, shadow
-from jaxecon.numerics.linalg import gram, inverse
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import rarely
+from jaxecon.numerics.derivatives import frozen, with_tangents_of
+from jaxecon.numerics.linalg import gram
 from jaxecon.numerics.precision import real
 from jaxecon.numerics.rows import Rows, map_rows, repeated_sum, unblock, weigh
-from jaxecon.solvers.driver import implicit
 from jaxecon.solvers.minimize import Objective
 from jaxecon.solvers.newton import Local
 
@@ -113,10 +114,10 @@ class IndexLoss:
             return self._indices(block)
         designs = self.gap_design(block)
         designs = designs[0] if len(designs) == 1 else designs
-        rotated = _rotate((self.basis.rotation, designs))
         # Most lanes of a batch have the identity, and copying their design is cheaper than multiplying it.
-        frozen = lax.stop_gradient((self.basis.rotation, designs))
-        rotated = shadow(rarely(self.basis.rotates, _rotate, frozen, frozen[1]), rotated)
+        operands = (self.basis.rotation, designs)
+        fixed = frozen(operands)
+        rotated = with_tangents_of(rarely(self.basis.rotates, _rotate, fixed, fixed[1]), _rotate, operands)
         return Indices((rotated,), (1 if rotated.ndim == 2 else len(rotated),))
 
     def gaps(self, indices: Array, block: Rows) -> Array:
@@ -125,6 +126,12 @@ class IndexLoss:
         if block.offset is not None:
             gaps += self.model.gaps(self.model.offset_loading()[:, None] * block.offset, block.y)
         return gaps if block.limits is None else jnp.where(block.limits == 0, gaps, LIMIT * block.limits)
+
+    def in_play(self, block: Rows) -> Array:
+        """Mark the gaps that still affect their row's loss, `(gaps, rows)` or `(rows,)`."""
+        if block.limits is None:
+            return block.weights > 0
+        return (block.weights > 0) & (block.limits == 0) & jnp.logical_not(self.model.moot(block.limits, block.y))
 
     def of_gaps(self, block: Rows) -> Callable[[Array], Array]:
         return lambda gaps: _model_loss(self.model, gaps, block.y)
@@ -205,14 +212,3 @@ class IndexScorer:
             return design, weigh(block.weights, (curvatures[:, :, None] * design).sum(1))
         bent = row_derivatives(loss.of_gaps(block), gaps, design.swapaxes(0, 1))[2]
         return design, weigh(block.weights, bent.swapaxes(0, 1))
-
-
-def attach_derivatives(
-    objective: Objective, theta: Array, value: Array, hessian: Array, keep: Array, traced: bool
-) -> tuple[Array, Array, Array]:
-    """Return a solver's minimizer, value and inverse Hessian, differentiable in the data if that is `traced`."""
-    if traced:
-        theta = implicit(jax.grad(objective.value), theta, keep)
-        local = objective.newton(theta)
-        value, hessian = shadow((value, hessian), (local.value, local.hessian))
-    return theta, value, inverse(hessian, keep)

@@ -7,20 +7,23 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxecon.data.sample import is_valid
-from jaxecon.engine.index_loss import IndexLoss, IndexScorer, attach_derivatives
+from jaxecon.engine.index_loss import IndexLoss, IndexScorer
 from jaxecon.engine.model import Model
 from jaxecon.engine.optimum import Optimum
 from jaxecon.errors import Status
 from jaxecon.losses import squared
 from jaxecon.numerics.basis import Basis
 from jaxecon.numerics.compensated import exact_dot, exact_sum
-from jaxecon.numerics.control import is_traced, kernel, rarely, ratio, shadow, tie, while_loop
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import is_traced, rarely, ratio, tie, while_loop
+from jaxecon.numerics.derivatives import frozen, with_tangents_of
 from jaxecon.numerics.linalg import complete, gram, inflation, inverse
 from jaxecon.numerics.logarithm import log
 from jaxecon.numerics.normal import LOG_ROOT_2PI
 from jaxecon.numerics.passes import row_kernel
 from jaxecon.numerics.precision import epsilon, tolerance
 from jaxecon.numerics.rows import Rows, map_rows, mean, repeated_sum, sum_rows
+from jaxecon.solvers.minimize import attach_derivatives
 
 _MAX_REFINEMENTS = 6
 
@@ -78,7 +81,7 @@ class Solution(NamedTuple):
 
 def solve(rows: Rows) -> tuple[Solution, Array]:
     """Return the solution, without derivatives, and whether the input was valid."""
-    rows = lax.stop_gradient(rows) if is_traced(rows) else rows
+    rows = frozen(rows)
     solution, valid, doubtful = _by_cholesky(rows)
     if is_traced(doubtful):
         loss = dataclasses.replace(solution.loss, basis=Basis.identity(len(solution.theta)))
@@ -164,17 +167,17 @@ def _exact_moments(coef: Array, rows: Rows) -> tuple[Array, Array]:
     return exact_sum(*moments, 0)[0], rss.sum()
 
 
-@kernel("intercept", "traced")
-def summarize(rows: Rows, solution: Solution, valid: Array, intercept: bool, traced: bool) -> Optimum:
+@kernel("intercept")
+def summarize(rows: Rows, solution: Solution, valid: Array, intercept: bool) -> Optimum:
     """Attach derivatives and the fit statistics to a solution."""
     loss = solution.loss
     keep, to_raw = loss.keep(rows), loss.to_raw(rows)
     theta, half_rss, bread = attach_derivatives(
-        loss.objective(rows), solution.theta, solution.rss / 2, solution.hessian, keep, traced
+        IndexLoss.objective, solution.theta, solution.rss / 2, solution.hessian, keep, loss, rows
     )
     rss, rank = 2 * half_rss, keep.sum()
     rounding = _rounding(solution)
-    spread = shadow(solution.spread, Spread.of(rows)) if traced else solution.spread
+    spread = with_tangents_of(solution.spread, Spread.of, rows)
     noise = (rss <= rounding**2) * rounding * jnp.sqrt(((to_raw @ bread) * to_raw).sum(1))
     facts = gaussian_facts(rows, rss, spread.tss(intercept), rank, intercept) | {"noise": lax.stop_gradient(noise)}
     return Optimum(
@@ -182,7 +185,7 @@ def summarize(rows: Rows, solution: Solution, valid: Array, intercept: bool, tra
         theta=theta,
         bread=bread,
         keep=keep,
-        coef=shadow(solution.coef, to_raw @ theta),
+        coef=with_tangents_of(solution.coef, jnp.matmul, to_raw, theta),
         to_coef=to_raw,
         collinear=~keep,
         unbounded=jnp.zeros_like(keep),
@@ -225,4 +228,4 @@ def gaussian_facts(rows: Rows, rss: Array, tss: Array | None, rank: Array, inter
 def least_squares(rows: Rows, intercept: bool) -> Optimum:
     """Minimize the weighted sum of squares."""
     rows = rows._replace(weights=tie(rows.weights, rows))
-    return summarize(rows, *solve(rows), intercept, is_traced(rows))
+    return summarize(rows, *solve(rows), intercept)

@@ -4,25 +4,26 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxecon.data import columns
 from jaxecon.data.sample import Sample, is_valid
-from jaxecon.engine.index_loss import LIMIT, IndexLoss, IndexScorer, attach_derivatives
+from jaxecon.engine.index_loss import LIMIT, IndexLoss, IndexScorer
 from jaxecon.engine.model import Model
 from jaxecon.engine.optimum import Optimum
 from jaxecon.engine.prediction import Predictor
 from jaxecon.engine.requests import Request
-from jaxecon.engine.search import Search, default_start, search
+from jaxecon.engine.search import Null, Search, fit_null, search, slope_mask
 from jaxecon.engine.source import Source, conclude
 from jaxecon.errors import InputError, Status
-from jaxecon.numerics.control import is_traced, kernel, tie
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import is_traced, tie
+from jaxecon.numerics.derivatives import frozen
 from jaxecon.numerics.passes import row_kernel
-from jaxecon.numerics.precision import real, tolerance
+from jaxecon.numerics.precision import real
 from jaxecon.numerics.rows import Rows, map_rows
 from jaxecon.results.fit import Fit, Info
-from jaxecon.solvers.minimize import Options
-from jaxecon.solvers.newton import newton
+from jaxecon.solvers.minimize import Options, attach_derivatives
 
 
 def fit_likelihood(
@@ -44,14 +45,13 @@ def fit_likelihood(
     raw_start = None if start is None else model.raw(jnp.asarray(read_start(start, len(names))), scale)
     rows = rows._replace(weights=tie(rows.weights, (rows, raw_start)))
 
-    traced = is_traced(rows, raw_start)
-    valid = _is_valid(model, rows) if traced else np.True_
-    frozen = lax.stop_gradient((rows, raw_start)) if traced else (rows, raw_start)
-    found = search(model, frozen[0], intercepts, frozen[1], options, valid)
+    valid = _is_valid(model, rows) if is_traced(rows, raw_start) else np.True_
+    null = None if model.convex else fit_null(model, rows, intercepts)
+    found = search(model, frozen(rows), intercepts, frozen(raw_start), options, valid, null=frozen(null))
     if start is not None and not is_traced(found) and int(found.minimum.status) == Status.BAD_INPUT:
         raise InputError("The likelihood is not finite at start.")
     rows = rows._replace(limits=found.limits)
-    optimum = summarize_search(rows, found._replace(limits=None), intercepts, scale, traced)
+    optimum = summarize_search(rows, found._replace(limits=None), intercepts, scale, null)
 
     response = None if response is None else sample.layout.pack(response)
     predictor = predictor or Predictor.of(model, sample)
@@ -75,12 +75,12 @@ def _is_valid(model: Model, rows: Rows) -> Array:
     return is_valid(rows) & supported.all() & possible
 
 
-@row_kernel("intercepts", "traced")
-def summarize_search(rows: Rows, found: Search, intercepts: tuple[bool, ...], scale: Any, traced: bool) -> Optimum:
+@row_kernel("intercepts")
+def summarize_search(rows: Rows, found: Search, intercepts: tuple[bool, ...], scale: Any, null: Null | None) -> Optimum:
     loss, minimum = found.loss, found.minimum
     model, keep, to_raw = loss.model, loss.keep(rows), loss.to_raw(rows)
     theta, value, bread = attach_derivatives(
-        loss.objective(rows), minimum.theta, minimum.value, minimum.hessian, keep, traced
+        IndexLoss.objective, minimum.theta, minimum.value, minimum.hessian, keep, loss, rows
     )
     raw, status = to_raw @ theta, minimum.status
     unbounded = jnp.zeros_like(keep) if loss.basis is None else (loss.basis.null != 0).any(1) & found.independent
@@ -90,14 +90,14 @@ def summarize_search(rows: Rows, found: Search, intercepts: tuple[bool, ...], sc
         if model.boundary_gap is not None:
             at_boundary = at_boundary.at[-1].set(limited[model.boundary_gap])
             raw, limited = jnp.where(at_boundary, -LIMIT, raw), limited.at[model.boundary_gap].set(False)
-        status = jnp.where(limited.any() & (status != Status.BAD_INPUT), int(Status.SEPARATED), status)
+        status = jnp.where(limited.any() & (status == Status.OK), int(Status.SEPARATED), status)
         unbounded = unbounded & ~at_boundary & limited.any()
 
     constant = model.summed_constant(rows)
-    slopes = _slope_mask(model, rows, intercepts, len(keep))
+    slopes = slope_mask(model, rows, intercepts)
     facts = {
         "loglik": -value - constant,
-        "loglik_null": -_null_loss(model, rows._replace(limits=None), intercepts, traced) - constant,
+        "loglik_null": -(null or fit_null(model, rows._replace(limits=None), intercepts)).value - constant,
         "n_params": found.independent.sum(),
         "total_weight": rows.weights.sum(),
     }
@@ -122,31 +122,3 @@ def summarize_search(rows: Rows, found: Search, intercepts: tuple[bool, ...], sc
         # A triangular rotation keeps one design's slopes apart from its intercept, but not several designs'.
         to_slopes=None if loss.basis is None or model.widths() == (1,) else loss.basis.rotation,
     )
-
-
-def _slope_mask(model: Model, rows: Rows, intercepts: tuple[bool, ...], size: int) -> np.ndarray:
-    masks = [
-        np.tile(np.arange(X.shape[-2]) >= intercept, width if X.ndim == 3 else 1)
-        for X, width, intercept in zip(rows.X, model.widths(), intercepts, strict=False)
-    ]
-    return np.pad(np.concatenate(masks), (0, size - sum(map(len, masks))))
-
-
-def _null_loss(model: Model, rows: Rows, intercepts: tuple[bool, ...], traced: bool) -> Array:
-    """Return the least loss with all slopes zero."""
-    rows = rows._replace(X=tuple(X[..., : int(has), :] for X, has in zip(rows.X, intercepts, strict=True)))
-    loss = IndexLoss(model, (None,) * len(rows.X))
-    objective, theta = loss.objective(rows), default_start(model, rows, intercepts)
-    if len(theta) == 0 or (model.null_is_start and rows.offset is None and all(intercepts)):
-        return objective.value(theta)
-    frozen, free = lax.stop_gradient(rows), loss.keep(rows)
-    least = newton(
-        loss.objective(frozen).newton,
-        lax.stop_gradient(theta),
-        free,
-        tolerance(1e-5),  # the value is then off by its cube
-        100,
-        convex=model.convex,
-        guarded=False,
-    )
-    return attach_derivatives(objective, least.theta, least.value, least.hessian, free, traced)[1]

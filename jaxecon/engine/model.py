@@ -21,6 +21,7 @@ class Model:
 
     title: ClassVar[str] = ""
     convex: ClassVar[bool] = True
+    multimodal: ClassVar[bool] = False  # several peaks are common, so `other_starts` are always tried
     null_is_start: ClassVar[bool] = True  # `start` maximizes the model without slopes, unless there is an offset
     absorbs_intercept: ClassVar[bool] = False  # the intercept is reported as part of the ancillary parameters
     boundary_gap: ClassVar[int | None] = None  # a gap whose limit is a valid estimate and not separation
@@ -34,6 +35,10 @@ class Model:
     def start(self, rows: Rows) -> tuple[Array, ...]:
         """Return the intercepts to start from, an array for each design, and then the raw ancillary parameters."""
         raise NotImplementedError
+
+    def other_starts(self, rows: Rows) -> tuple[tuple[Array, ...], ...]:
+        """Return starts that may lead to other peaks of a likelihood that is not concave."""
+        return ()
 
     def predict(self, kind: str, indices: Array, coef: Array, setting: Any) -> Array:
         """Return a prediction other than the index: `(rows,)`, or `(outcomes, rows)`."""
@@ -70,6 +75,10 @@ class Model:
     def pull(self, gaps: Array, y: Any) -> Array:
         """Return for each gap the direction, +1 or -1, in which the loss falls forever; 0 if there is none."""
         return jnp.zeros_like(gaps)
+
+    def moot(self, limits: Array, y: Any) -> Array | bool:
+        """Mark the gaps that no longer affect the loss, because others in their row are at their `limits`."""
+        return False
 
     def widths(self) -> tuple[int, ...]:
         """Return the number of indices of each design, then of each ancillary design."""

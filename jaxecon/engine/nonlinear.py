@@ -12,7 +12,8 @@ from jaxecon.engine.least_squares import Linear, gaussian_facts
 from jaxecon.engine.optimum import Optimum
 from jaxecon.errors import Status
 from jaxecon.numerics.basis import orthogonalize, triangular_factor
-from jaxecon.numerics.control import kernel, tie
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import tie
 from jaxecon.numerics.linalg import against, gram, inverse
 from jaxecon.numerics.precision import epsilon
 from jaxecon.numerics.rows import Rows
@@ -63,8 +64,12 @@ def _objective(function: Staged, rows: Rows) -> Objective:
     return Objective(value, jax.value_and_grad(value), lambda t: local(t, True), lambda t: local(t, False))
 
 
-@kernel("traced")
-def fit_curve(function: Staged, rows: Rows, start: Array, options: Options, traced: bool) -> tuple[Rows, Optimum]:
+def _gradient_along(step: Array, function: Staged, rows: Rows, estimate: Array, rotation: Array) -> Array:
+    return jax.grad(_objective(function, rows).value)(estimate + rotation @ step) @ rotation
+
+
+@kernel()
+def fit_curve(function: Staged, rows: Rows, start: Array, options: Options) -> tuple[Rows, Optimum]:
     """Minimize the weighted squares of `y - function(theta, X)`. Inference is on the linearized rows returned."""
     rows = tie(rows, (function, rows, start))
     size, everything = len(start), jnp.ones(len(start), bool)
@@ -85,12 +90,7 @@ def fit_curve(function: Staged, rows: Rows, start: Array, options: Options, trac
         found = minimize(_objective(held, fixed), start, everything, options, convex=False, guarded=False, active=valid)
         coef, factor = found.theta, factorize(found.theta)
     basis = orthogonalize(factor[:size, :size], jnp.eye(size, dtype=start.dtype), everything)
-    if traced:
-        value, estimate = _objective(function, rows).value, coef
-        coef += basis.rotation @ implicit(
-            jax.grad(lambda step: value(estimate + basis.rotation @ step)), 0 * coef, basis.keep
-        )
-
+    coef += basis.rotation @ implicit(_gradient_along, 0 * coef, basis.keep, function, rows, coef, basis.rotation)
     linear = linearized(function, coef, rows)
     linear = linear._replace(X=((basis.rotation.T @ linear.X[0][0])[None],))
     rss = jnp.vdot(rows.weights * linear.y, linear.y)

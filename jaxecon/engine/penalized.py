@@ -1,6 +1,7 @@
 """The penalized problem on one sample or training fold, and the route that solves it."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,10 @@ from jaxecon.engine.indices import row_derivatives, row_slopes
 from jaxecon.engine.least_squares import Linear
 from jaxecon.engine.model import Model
 from jaxecon.errors import Status
-from jaxecon.numerics.control import is_traced, kernel, rarely, ratio, shadow, tie
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import is_traced, rarely, ratio, tie
+from jaxecon.numerics.derivatives import Along, frozen, with_rule
+from jaxecon.numerics.factorizations import eigh
 from jaxecon.numerics.linalg import gram
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import Rows, concatenate_rows, map_rows, mean, sum_rows, unblock, weigh
@@ -66,6 +70,7 @@ class Training(NamedTuple):
     size: Array  # of a gradient
     gram: Any
     moments: Any
+    lost_digits: Any = False  # the rows held out made up nearly all of some column's squares
 
 
 def rough_copy(design: Array) -> Array:
@@ -77,10 +82,12 @@ def rough_copy(design: Array) -> Array:
 @kernel("settings", "length")
 def prepare(settings: Settings, rows: Rows, length: int) -> tuple[Data, Any]:
     """Return the data and the sums that each fold subtracts its own from."""
-    frozen, total = lax.stop_gradient(rows), lax.stop_gradient(rows.weights.sum())
-    center = sum_rows(lambda block: block.X[0] @ block.weights, frozen) / total * settings.intercept
+    fixed, total = frozen((rows, rows.weights.sum()))
+    center = sum_rows(lambda block: block.X[0] @ block.weights, fixed) / total * settings.intercept
     center = center.at[0].set(0)
-    squares = sum_rows(lambda block: (jnp.square(block.X[0] - center[:, None]) * block.weights).sum(1), frozen) / total
+    squares = (
+        sum_rows(lambda block: weigh(block.weights, jnp.square(block.X[0] - center[:, None])).sum(1), fixed) / total
+    )
     varies = squares > tolerance(1e-28) * center**2
     scale = jnp.where(varies, jnp.sqrt(squares), 1)
     design = concatenate_rows(lambda block: (block.X[0] - center[:, None]) * (varies / scale)[:, None], rows, length)
@@ -131,15 +138,22 @@ def training(settings: Settings, data: Data, sums: Any, positions: Array, factor
     weights = data.weights.at[positions].set(0, mode="drop")
     total = weights.sum()
     weights = weights / total
+    lost_digits: Any = False
     if sums is None:  # the differentiable route
-        sums = _sums(dataclasses.replace(settings, wide=True), data._replace(weights=weights))
+        own = _sums(dataclasses.replace(settings, wide=True), data._replace(weights=weights))
     else:
-        sums = jax.tree.map(lambda whole, own: (whole - own) / total, sums, _sums(settings, held_out(data, positions)))
-    first, second, products, moments = (sums.get(name) for name in ("first", "second", "gram", "moments"))
-    # The subtraction leaves rounding in a column that is constant on the fold, which must not pass for variation.
-    penalty = _penalty(settings, data, first, jnp.where(second > tolerance(1e-13), second, 0), factors, l1_ratio)
+        held = held_out(data, positions)
+        own = jax.tree.map(lambda whole, part: (whole - part) / total, sums, _sums(settings, held))
+        # The outcome is one more column, if it is summed.
+        y = data.y * settings.gaussian
+        means = jnp.append(own["first"].at[0].set(0), y @ weights) * settings.intercept
+        left = jnp.append(own["second"], jnp.square(y) @ weights) - means**2
+        whole = jnp.append(sums["second"], jnp.square(y) @ data.weights)
+        lost_digits = held.weights.any() & ~jnp.all(total * left >= tolerance(1e-4) * whole)
+    first, second, products, moments = (own.get(name) for name in ("first", "second", "gram", "moments"))
+    penalty = _penalty(settings, data, first, second, factors, l1_ratio)
     start = jnp.zeros_like(first).at[0].set(data.level * (settings.intercept and not settings.gaussian))
-    return Training(weights, penalty, start, jnp.sqrt(jnp.square(data.y) @ weights), products, moments)
+    return Training(weights, penalty, start, jnp.sqrt(jnp.square(data.y) @ weights), products, moments, lost_digits)
 
 
 def smooth_part(settings: Settings, data: Data, fold: Training, screened: bool) -> Smooth:
@@ -223,7 +237,7 @@ def _directly(settings: Settings, fold: Training, lams: Array, valid: Array) -> 
 def in_row_space(settings: Settings, data: Data, fold: Training, free: tuple[int, ...]) -> tuple[Data, Training, Array]:
     """Restate a wide ridge problem on its free columns and n others. Also return the map back from those n."""
     reach = jnp.where(fold.penalty.usable, ratio(1, fold.penalty.l2), 0)
-    values, vectors = jnp.linalg.eigh(gram(data.design.T, reach))
+    values, vectors = eigh(gram(data.design.T, reach))
     keep = values > tolerance(1e-14) * values[-1]
     norms = jnp.linalg.norm(vectors * jnp.sqrt(fold.weights.max()), axis=0)
     own = jnp.array(free, int)
@@ -273,31 +287,34 @@ def with_derivatives(
     coefs: Array,
 ) -> Array:
     """Differentiate solutions through their optimality conditions on the active set."""
-    fold = training(settings, data, None, positions, factors, l1_ratio)
-    smooth, penalty = smooth_part(settings, data, fold, False), fold.penalty
 
-    def one(pair: tuple[Array, Array]) -> Array:
-        lam, known = pair
-        active = penalty.usable & ((known != 0) | (penalty.l1 == 0))
+    def rule(coefs: Array, along: Along, *_: Any) -> Array:
+        def by_conditions(data: Data, positions: Array, factors: Array, l1_ratio: Array, lams: Array) -> Array:
+            fold = training(settings, data, None, positions, factors, l1_ratio)
 
-        def condition(coef: Array) -> Array:
-            coef = jnp.where(active, coef, 0)
-            return active * (
-                lam * (penalty.l1 * jnp.sign(known) + penalty.l2 * coef) - smooth.evaluate(data.design, coef)[1]
-            )
+            def one(pair: tuple[Array, Array]) -> Array:
+                lam, known = pair
+                active = fold.penalty.usable & ((known != 0) | (fold.penalty.l1 == 0))
+                solve = _conjugate_gradients if settings.wide else None
+                return implicit(condition, known, active, active, jnp.sign(known), lam, data, fold, solve=solve)
 
-        def conjugate_gradients(hessian_times: Any, vector: Array) -> Array:
-            def operator(v: Array) -> Array:
-                return hessian_times(v) + v * ~active
+            return lax.map(one, (lams, tie(frozen(coefs), (data, lams))))
 
-            def solve(operator: Any, vector: Array) -> Array:
-                return cg(operator, vector, tol=tolerance(1e-13), maxiter=20 * len(data.y))[0]
+        return along(by_conditions)
 
-            return lax.custom_linear_solve(operator, vector, solve, symmetric=True)
+    def condition(coef: Array, active: Array, signs: Array, lam: Array, data: Data, fold: Training) -> Array:
+        coef = jnp.where(active, coef, 0)
+        descent = smooth_part(settings, data, fold, False).evaluate(data.design, coef)[1]
+        return active * (lam * (fold.penalty.l1 * signs + fold.penalty.l2 * coef) - descent)
 
-        return implicit(condition, known, active, conjugate_gradients if settings.wide else None)
+    return with_rule(coefs, rule, data, positions, factors, l1_ratio, lams)
 
-    return shadow(coefs, lax.map(one, (lams, tie(lax.stop_gradient(coefs), (data, lams)))))
+
+def _conjugate_gradients(hessian_times: Callable[[Array], Array], vector: Array, free: Array) -> Array:
+    def solve(operator: Callable[[Array], Array], vector: Array) -> Array:
+        return cg(operator, vector, tol=tolerance(1e-13), maxiter=20 * len(free))[0]
+
+    return lax.custom_linear_solve(lambda v: hessian_times(v) + v * ~free, vector, solve, symmetric=True)
 
 
 def to_original(settings: Settings, data: Data, coefs: Array, status: Array) -> tuple[Array, Array]:

@@ -21,7 +21,8 @@ from jaxecon.engine.model import Model
 from jaxecon.engine.scenarios import Scenarios
 from jaxecon.errors import InputError, choose
 from jaxecon.numerics.basis import departure
-from jaxecon.numerics.control import is_traced, kernel, namespace
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import is_traced, namespace
 from jaxecon.numerics.precision import real
 from jaxecon.numerics.rows import Rows, map_rows
 from jaxecon.results.display import derived
@@ -52,11 +53,11 @@ def response(model: Model, kind: str, coef: Array, indices: Array, setting: Any)
 
 
 def unidentified(model: Model, null: Array | None, designs: tuple[Array, ...]) -> Array:
-    """Mark the rows whose indices differ among the equivalent solutions of a separated fit."""
+    """Mark the indices, `(m, rows)`, that differ among the equivalent solutions of a separated fit."""
     if null is None:
-        return jnp.zeros(designs[0].shape[-1], bool)
+        return jnp.zeros((1, designs[0].shape[-1]), bool)
     dense = Indices(designs, model.widths()[: len(designs)]).dense()
-    return jnp.stack([departure(null[: dense.shape[1]], design) != 0 for design in dense]).any((0, 1))
+    return jnp.stack([departure(null[: dense.shape[1]], design) != 0 for design in dense]).any(1)
 
 
 def separating_directions(fit: Fit) -> Array | None:
@@ -68,11 +69,15 @@ def separating_directions(fit: Fit) -> Array | None:
 
 
 def predict_block(model: Model, kind: str, coef: Array, null: Array | None, block: Rows) -> Array:
-    indices = indices_at(model, coef, block)
-    if kind == "index" and block.limits is not None:
-        indices = jnp.where(block.limits[: len(indices)] == 0, indices, jnp.inf * indices)
-    values = response(model, kind, coef, indices, block.extra)
-    return values if block.limits is not None else jnp.where(unidentified(model, null, block.X), jnp.nan, values)
+    indices, lost = indices_at(model, coef, block), unidentified(model, null, block.X)
+    if kind != "index":
+        values = response(model, kind, coef, indices, block.extra)
+        return values if block.limits is not None else jnp.where(lost.any(0), jnp.nan, values)
+    if block.limits is None:
+        return jnp.where(lost, jnp.nan, indices)
+    limits = block.limits[: len(indices)]
+    indices = jnp.where(lost & (limits != 0).any(0), jnp.nan, indices)
+    return jnp.where(limits == 0, indices, jnp.where(limits > 0, jnp.inf, -jnp.inf))
 
 
 @kernel("model", "kind")

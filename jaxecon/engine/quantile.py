@@ -13,8 +13,10 @@ from jaxecon.engine.least_squares import Solution
 from jaxecon.engine.optimum import Optimum
 from jaxecon.errors import Status
 from jaxecon.losses import check
-from jaxecon.numerics.control import is_traced, kernel, namespace, ratio, tie
-from jaxecon.numerics.linalg import complete, gram, inverse_root
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import is_traced, namespace, ratio, tie
+from jaxecon.numerics.factorizations import inverse_root, solve_square
+from jaxecon.numerics.linalg import complete, gram
 from jaxecon.numerics.parallel import map_on_cores
 from jaxecon.numerics.rows import Rows, concatenate_rows, take, unblock
 from jaxecon.numerics.selection import first_true, weighted_quantile
@@ -132,7 +134,7 @@ def solve_all(taus: Any, problem: Problem) -> Solved:
 def _through(design: Array, y: Array, pinned: Array) -> Array:
     """Return the coefficients that interpolate k rows. All derivatives in the data come from here."""
     identity = jnp.eye(len(pinned), dtype=y.dtype)
-    return jnp.linalg.solve(jnp.where(pinned | pinned[:, None], identity, design.T), jnp.where(pinned, 0, y))
+    return solve_square(jnp.where(pinned | pinned[:, None], identity, design.T), jnp.where(pinned, 0, y))
 
 
 def working_fit(solved: Solved, program: Program) -> tuple[Array, Array]:

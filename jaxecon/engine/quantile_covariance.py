@@ -15,7 +15,8 @@ from jaxecon.engine.least_squares import Linear
 from jaxecon.engine.optimum import Inferred, Optimum, infer
 from jaxecon.engine.quantile import Problem, Solved, solve, solve_program, working_fit
 from jaxecon.errors import Status
-from jaxecon.numerics.control import kernel, ratio
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import ratio
 from jaxecon.numerics.linalg import complete, gram, inflation, inverse
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import Rows, unblock

@@ -7,7 +7,9 @@ from jax import Array, lax
 
 from jaxecon.engine.quantile import Problem, Solved
 from jaxecon.errors import Status
-from jaxecon.numerics.control import kernel, ratio, select, while_loop
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import ratio, select, while_loop
+from jaxecon.numerics.derivatives import without_derivative
 from jaxecon.numerics.linalg import inverse
 from jaxecon.numerics.precision import tolerance
 from jaxecon.solvers.simplex import simplex, visit
@@ -32,13 +34,13 @@ class _Walk(NamedTuple):
 
 
 @kernel()
+@without_derivative("A rank interval")
 def rank_limits(solved: Solved, problem: Problem, critical: Array) -> Array:
     """Return `(k, 2)` limits.
 
     Fixing a coefficient is one more equation of the vertex, and the statistic is that equation's multiplier.
     It is a monotone step function, so bisection finds the two steps between which the limit is interpolated.
     """
-    problem, solved = lax.stop_gradient((problem, solved))
     program, tau = problem.program, solved.tau
     optimum = visit(program, tau, solved.basis)
     variances = ((problem.to_coef @ inverse(problem.meat, ~program.pinned)) * problem.to_coef).sum(1)

@@ -16,7 +16,9 @@ from jaxecon.engine.optimum import Optimum, infer
 from jaxecon.engine.rowwise import RowwiseScorer, minimize_rowwise
 from jaxecon.engine.search import search
 from jaxecon.errors import Status
-from jaxecon.numerics.control import kernel, rarely, ratio
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import rarely, ratio
+from jaxecon.numerics.derivatives import frozen, with_tangents_of
 from jaxecon.numerics.linalg import column_pairs, gram, inverse
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import Rows, sum_rows
@@ -86,9 +88,9 @@ class IndexRefit(Refit):
         drawn = draw.weigh(rows)
         found = search(
             self.loss.model,
-            drawn,
+            frozen(drawn),
             self.intercepts,
-            self.start,
+            frozen(self.start),
             _options(),
             jnp.asarray(True),
             self.loss,
@@ -99,7 +101,7 @@ class IndexRefit(Refit):
             found._replace(limits=None),
             self.intercepts,
             self.scale,
-            False,
+            None,
         )
         # When a resample loses a column, those that it depended on change their meaning.
         assert found.loss.basis is not None
@@ -138,7 +140,9 @@ class IndexRefit(Refit):
         whole = sum_rows(lambda block: jnp.square(block.X[0]) @ block.weights, rows)
         bread = inverse(hessian, self.spanned)
         regular = whole @ jnp.diagonal(bread) < 1 / tolerance(1e-6)
-        return rarely(~regular, lambda draw: self(draw, plan)[0], draw, self.base + self.to_coef @ (bread @ moments))
+        quick = frozen(self.base + self.to_coef @ (bread @ moments))
+        found = rarely(~regular, lambda held: Refit.coefficients(*held), frozen((self, draw, plan)), quick)
+        return with_tangents_of(found, Refit.coefficients, self, draw, plan)
 
 
 @pytree
@@ -155,10 +159,10 @@ class OwnRefit(Refit):
     def __call__(self, draw: Draw, plan: Any) -> tuple[Array, Array]:
         rows = draw.weigh(self.rows)
         if self.fitted is None:
-            optimum = minimize_rowwise(self.function, rows, self.start, _options(), self.likelihood, False)
+            optimum = minimize_rowwise(self.function, rows, self.start, _options(), self.likelihood)
             return _outcome(optimum, draw.for_scores(self.rows, plan), plan, False)
         rows = rows._replace(y=self.fitted + (rows.y if draw.resid is None else draw.resid))
-        linear, optimum = fit_curve(self.function, rows, self.start, Options.checked("lm", None, 500, ("lm",)), False)
+        linear, optimum = fit_curve(self.function, rows, self.start, Options.checked("lm", None, 500, ("lm",)))
         return _outcome(optimum, draw.for_scores(self.rows._replace(X=linear.X, y=linear.y), plan), plan, True)
 
 

@@ -1,13 +1,13 @@
 """Minimize a sum of any row loss: the general case, with derivatives taken in the parameters themselves."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxecon.data.sample import is_valid
-from jaxecon.engine.index_loss import attach_derivatives
 from jaxecon.engine.optimum import Optimum
 from jaxecon.errors import Status
 from jaxecon.numerics.control import ratio, tie
@@ -16,7 +16,7 @@ from jaxecon.numerics.passes import row_kernel
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import Rows, sum_rows
 from jaxecon.numerics.staging import Staged
-from jaxecon.solvers.minimize import Objective, Options, minimize
+from jaxecon.solvers.minimize import Objective, Options, attach_derivatives, minimize
 from jaxecon.solvers.newton import Local
 
 
@@ -75,10 +75,8 @@ def rowwise_objective(loss: Staged, rows: Rows, likelihood: bool) -> Objective:
     return Objective(value, first_order, lambda theta: local(theta, True), lambda theta: local(theta, False))
 
 
-@row_kernel("likelihood", "traced")
-def minimize_rowwise(
-    loss: Staged, rows: Rows, start: Array, options: Options, likelihood: bool, traced: bool
-) -> Optimum:
+@row_kernel("likelihood")
+def minimize_rowwise(loss: Staged, rows: Rows, start: Array, options: Options, likelihood: bool) -> Optimum:
     """Minimize, and report as unidentified whatever the Hessian cannot tell apart."""
     rows = tie(rows, (loss, rows, start))
     keep, identity = jnp.ones(len(start), bool), jnp.eye(len(start), dtype=start.dtype)
@@ -86,7 +84,13 @@ def minimize_rowwise(
     start = tie(lax.stop_gradient(start), rows)
     found = minimize(objective, start, keep, options, convex=False, guarded=False, active=is_valid(rows._replace(X=())))
     theta, value, bread = attach_derivatives(
-        rowwise_objective(loss, rows, likelihood), found.theta, found.value, found.hessian, keep, traced
+        functools.partial(rowwise_objective, likelihood=likelihood),
+        found.theta,
+        found.value,
+        found.hessian,
+        keep,
+        loss,
+        rows,
     )
     regular = inflation(found.hessian, bread) < 1 / tolerance(1e-12)
     status = jnp.where(~regular & (found.status != Status.BAD_INPUT), int(Status.SINGULAR), found.status)

@@ -9,7 +9,8 @@ from jax import Array
 from jaxecon.engine.index_loss import IndexLoss
 from jaxecon.engine.indices import row_derivatives, row_slopes
 from jaxecon.numerics.basis import departure, orthogonalize, triangular_factor
-from jaxecon.numerics.control import kernel, ratio
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import ratio
 from jaxecon.numerics.rows import Rows, map_rows, sum_rows, unblock
 from jaxecon.solvers.cone import one_sided
 
@@ -23,8 +24,7 @@ def gap_derivatives(loss: IndexLoss, theta: Array, block: Rows) -> tuple[Array, 
     curvatures = loss.model.curvature_bound(slopes)
     if curvatures is None:
         curvatures = jnp.diagonal(row_derivatives(loss.of_gaps(block), gaps)[2]).T
-    free = block.weights > 0 if block.limits is None else (block.weights > 0) & (block.limits == 0)
-    return gaps, loss.model.pull(gaps, block.y) * free, slopes, curvatures
+    return gaps, loss.model.pull(gaps, block.y) * loss.in_play(block), slopes, curvatures
 
 
 def _change(loss: IndexLoss, theta: Array, step: Array, rows: Rows) -> Callable[[Rows], Array]:
@@ -68,7 +68,7 @@ def find_limits(loss: IndexLoss, theta: Array, rows: Rows, active: Array) -> Arr
 
     _, pull, slopes, _ = map_rows(lambda block: gap_derivatives(loss, theta, block), rows)
     signs = pull * (jnp.abs(slopes) < _NEARLY_CERTAIN)
-    uncertain = (rows.weights[:, None] > 0) & (rows.limits == 0) & (signs == 0)
+    uncertain = map_rows(loss.in_play, rows) & (signs == 0)
     basis = IndexLoss.orthonormal_on(loss.model, rows._replace(extra=1.0 * uncertain), loss.keep(rows)).basis
     assert basis is not None
 

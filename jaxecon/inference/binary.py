@@ -10,7 +10,8 @@ from jax import Array
 from jaxecon.engine.derived import estimates, over_batch, require_fit
 from jaxecon.engine.least_squares import least_squares
 from jaxecon.errors import InputError, whole_number
-from jaxecon.numerics.control import is_traced, kernel, namespace, ratio
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import is_traced, namespace, ratio
 from jaxecon.numerics.rows import Rows, map_rows
 from jaxecon.results.diagnostics import ROC, Classification, OutcomeSummary
 from jaxecon.results.estimates import Estimates

@@ -18,23 +18,18 @@ from jaxecon.engine.batching import collect, replication_key
 from jaxecon.engine.derived import require_fit
 from jaxecon.engine.resampling import Draw, refitter
 from jaxecon.errors import InputError, Status, choose, warn, whole_number
-from jaxecon.numerics.control import is_traced, kernel, namespace, ratio
+from jaxecon.numerics.compiling import kernel, program_cache
+from jaxecon.numerics.control import is_traced, namespace, ratio
 from jaxecon.numerics.parallel import inside_a_trace
 from jaxecon.numerics.rows import Rows, mean, unblock
 from jaxecon.numerics.staging import Staged, stage
+from jaxecon.random import read_key
 from jaxecon.results.bootstrap import Bootstrap
 from jaxecon.results.display import pytree, static
 from jaxecon.results.fit import Fit
 
 MAX_REPS = 10**7
 _BATCH_ENTRIES = 2**15  # rows times draws that are refitted together under a transformation
-
-
-def read_key(seed: Any) -> Array:
-    """Return the key for a seed, which may be a key already, as inside a simulation."""
-    if jax.dtypes.issubdtype(getattr(seed, "dtype", int), jax.dtypes.prng_key):
-        return seed
-    return jax.random.key(seed if is_traced(seed) else whole_number("seed", seed, 0))
 
 
 def read_reps(reps: Any) -> int:
@@ -124,7 +119,7 @@ def _errors(key: Array, resampler: _Resampler) -> Array:
     return resampler.refit(resampler.draw(key), resampler.plan)[1]
 
 
-@functools.lru_cache(maxsize=64)
+@program_cache
 def _staged(one: Callable[..., Array], structure: Any, shapes: tuple[Any, ...]) -> Staged:
     return stage(one, *structure.unflatten([jax.ShapeDtypeStruct(*shape) for shape in shapes]))[0]
 
@@ -173,7 +168,7 @@ def bootstrap(fit: Fit, reps: int = 999, kind: str = "pairs", cluster: Any = Non
     plan, by = one_way_clusters(source, cluster, "bootstrap")
     _check(fit, kind, plan is not None)
     resampler = _resampler(fit, kind, plan)
-    details = _Details(lax.stop_gradient(resampler) if is_traced(resampler) else resampler, read_key(seed), reps)
+    details = _Details(resampler, read_key(seed), reps)
 
     xp, samples, coef, status = namespace(details.run(_coefficients), fit.coef, fit.status)
     samples = xp.where(xp.isnan(coef)[..., None, :] | (status != int(Status.OK))[..., None, None], xp.nan, samples)

@@ -14,8 +14,10 @@ from jaxecon.engine.index_loss import IndexScorer
 from jaxecon.engine.nonlinear import linearized
 from jaxecon.engine.rowwise import RowwiseScorer, rowwise_objective
 from jaxecon.errors import InputError, Status, listing
-from jaxecon.numerics.control import is_traced, kernel, namespace
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import is_traced, namespace
 from jaxecon.numerics.distributions import chi2_tail
+from jaxecon.numerics.factorizations import qr_factor, solve_upper
 from jaxecon.numerics.linalg import inverse, mahalanobis
 from jaxecon.numerics.passes import row_kernel
 from jaxecon.numerics.precision import real, tolerance
@@ -87,10 +89,12 @@ def _wald_statistic(excess: Array, jacobian: Array, loading: Array, inner: Array
     scale = jnp.sqrt(jnp.maximum(jnp.diagonal(inner), jnp.finfo(inner.dtype).tiny))
     if len(loading) > len(inner):
         return jnp.asarray(jnp.nan, inner.dtype)
-    q, r = jnp.linalg.qr((loading * scale).T)
+    # The statistic is the same after any fixed recombination, so the one that is chosen needs no derivative.
+    r = qr_factor((loading * scale).T)
     independent = jnp.all(jnp.abs(jnp.diagonal(r)) > tolerance(1e-11) * jnp.linalg.norm(r, axis=0))
-    rotated = jax.scipy.linalg.solve_triangular(r, excess, trans=1)
-    stat = mahalanobis(rotated, q.T @ (inner / scale / scale[:, None]) @ q, jnp.ones(len(excess), bool))
+    mix = solve_upper(r, jnp.eye(len(r), dtype=r.dtype)).T
+    rotated = mix @ loading
+    stat = mahalanobis(mix @ excess, rotated @ inner @ rotated.T, jnp.ones(len(excess), bool))
     if noise is not None:  # a perfect fit rejects for certain, unless the restrictions hold to rounding
         rounding = jnp.all(jnp.abs(excess) <= jnp.abs(jacobian) @ noise)
         stat = jnp.where(noise.any(), jnp.where(rounding, jnp.nan, jnp.inf), stat)

@@ -12,7 +12,8 @@ from jaxecon.engine import quantile as engine
 from jaxecon.engine import quantile_covariance
 from jaxecon.engine.derived import require_fit
 from jaxecon.errors import InputError
-from jaxecon.numerics.control import is_traced, kernel, namespace
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import is_traced, namespace
 from jaxecon.numerics.linalg import mahalanobis
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit

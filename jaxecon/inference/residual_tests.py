@@ -17,7 +17,9 @@ from jaxecon.engine.least_squares import least_squares
 from jaxecon.engine.optimum import infer
 from jaxecon.engine.requests import time_order
 from jaxecon.errors import InputError, Status, choose, whole_number
-from jaxecon.numerics.control import is_traced, kernel, namespace, rarely, ratio
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import is_traced, namespace, rarely, ratio
+from jaxecon.numerics.distributions import beta_tail
 from jaxecon.numerics.linalg import inverse, mahalanobis
 from jaxecon.numerics.rows import Rows, mean, sum_rows, take
 from jaxecon.results.display import derived
@@ -187,15 +189,9 @@ def _durbin_watson(rows: Rows, periods: Array, keep: Array, valid: Array) -> tup
     center = first / df
     variance = 2 * (second - first * center) / (df * (df + 2))
     total = center * (4 - center) / variance - 1
-    a, b = lax.stop_gradient((total * center / 4, total * (1 - center / 4)))
-    # The continued fraction converges too slowly where the beta is already normal.
-    z = (stat - center) / jnp.sqrt(variance)
-    large, betainc = total > 1e5, jax.scipy.special.betainc
-    tails = (
-        (betainc(a, b, stat / 4), jax.scipy.special.ndtr(z)),
-        (betainc(b, a, 1 - stat / 4), jax.scipy.special.ndtr(-z)),
-    )
-    return stat, tuple(jnp.where(large, normal, beta) for beta, normal in tails)  # type: ignore[return-value]
+    a, b = total * center / 4, total * (1 - center / 4)
+    odds = stat / (4 - stat)
+    return stat, (beta_tail(b, a, 1 / odds), beta_tail(a, b, odds))
 
 
 def reset(fit: Fit, power: int = 3) -> Test:

@@ -11,9 +11,11 @@ from jaxecon.data.restrictions import read_restrictions
 from jaxecon.engine.derived import require_fit
 from jaxecon.engine.optimum import Optimum
 from jaxecon.errors import InputError, Status, choose
-from jaxecon.inference.bootstrap import one_way_clusters, read_key, read_reps
-from jaxecon.numerics.control import is_traced, kernel
+from jaxecon.inference.bootstrap import one_way_clusters, read_reps
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import is_traced
 from jaxecon.numerics.rows import Rows, map_rows, unblock
+from jaxecon.random import read_key
 from jaxecon.results.fit import Fit
 from jaxecon.results.test import Test
 

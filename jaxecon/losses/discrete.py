@@ -1,11 +1,10 @@
 """Losses for ordered and nominal outcomes."""
 
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.derivatives import Along, ruled
 from jaxecon.numerics.logarithm import log, log1p
 from jaxecon.numerics.normal import LOG_ROOT_2PI, outer_hazard
 from jaxecon.numerics.special import log1mexp, softplus
@@ -31,7 +30,7 @@ def normal_interval(lower: Array, upper: Array) -> Array:
     return _normal_interval(*_finite(lower, upper))
 
 
-@jax.jit
+@kernel()
 def _between(lower: Array, upper: Array) -> tuple[Array, Array, Array]:
     """Return the loss, and the density at each end over the probability."""
     # In one tail, the density at the nearer end is factored out, so that nothing underflows.
@@ -47,27 +46,25 @@ def _between(lower: Array, upper: Array) -> tuple[Array, Array, Array]:
     return jnp.where(lower <= upper, loss, jnp.nan), densities[0] / mass, densities[1] / mass
 
 
-@jax.custom_jvp
+def _hazards_rule(value: tuple[Array, Array], along: Along, lower: Array, upper: Array) -> tuple[Array, Array]:
+    (low, high), (fall, rise) = value, along(lambda *ends: ends)
+    change = low * fall - high * rise
+    return low * (change - lower * fall), high * (change - upper * rise)
+
+
+@ruled(_hazards_rule)
 def _hazards(lower: Array, upper: Array) -> tuple[Array, Array]:
     return _between(lower, upper)[1:]
 
 
-@_hazards.defjvp
-def _hazards_jvp(ends: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
+def _normal_interval_rule(_: Array, along: Along, *ends: Array) -> Array:
     low, high = _hazards(*ends)
-    change = low * tangents[0] - high * tangents[1]
-    return (low, high), (low * (change - ends[0] * tangents[0]), high * (change - ends[1] * tangents[1]))
+    return along(lambda lower, upper: low * lower - high * upper)
 
 
-@jax.custom_jvp
+@ruled(_normal_interval_rule)
 def _normal_interval(lower: Array, upper: Array) -> Array:
     return _between(lower, upper)[0]
-
-
-@_normal_interval.defjvp
-def _normal_interval_jvp(ends: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    low, high = _hazards(*ends)
-    return _normal_interval(*ends), low * tangents[0] - high * tangents[1]
 
 
 def choice(advantages: Array, rival: Array) -> Array:

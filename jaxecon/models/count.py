@@ -62,10 +62,17 @@ class Count(Model):
         alpha = jnp.clip((mean(rows, jnp.square(rows.y - level)) - level) / level**2, 0.1, 2)
         return (jnp.log(level / exposure), *[jnp.log(alpha)[None]] * self.dispersed)
 
+    def other_starts(self, rows: Rows) -> tuple[tuple[Array, ...], ...]:
+        *levels, log_alpha = self.start(rows)
+        return ((*levels, jnp.full_like(log_alpha, 2)),) if self.dispersed else ()
+
     def pull(self, gaps: Array, y: Array) -> Array:
         pull = jnp.zeros_like(gaps).at[0].set(-1.0 * (y == 0))
         fading = jnp.exp(gaps[-1]) * (1 + y + jnp.exp(gaps[0])) < _NEGLIGIBLE
         return pull.at[-1].set(-1.0 * fading) if self.dispersed else pull
+
+    def moot(self, limits: Array, y: Array) -> Array:
+        return (limits[0] < 0) & (jnp.arange(len(limits)) == len(limits) - 1)[:, None] & self.dispersed
 
     def widths(self) -> tuple[int, ...]:
         return (1,) * (1 + self.dispersed)
@@ -124,6 +131,8 @@ class TwoPart(Count):
 
 
 class ZeroInflated(TwoPart):
+    multimodal = True
+
     @property
     def title(self) -> str:  # type: ignore[override]
         return f"Zero-inflated {'negative binomial' if self.dispersed else 'Poisson'}"
@@ -136,6 +145,15 @@ class ZeroInflated(TwoPart):
 
     def start(self, rows: Rows) -> tuple[Array, ...]:
         return self._start(rows, 0.7 * mean(rows, 1.0 * (rows.y == 0)))
+
+    def other_starts(self, rows: Rows) -> tuple[tuple[Array, ...], ...]:
+        """Let the count explain nearly all the zeros, and then the logit."""
+        zeros = mean(rows, 1.0 * (rows.y == 0))
+        level, *dispersion = Count.start(self, rows)
+        return (level, logit(0.05 * zeros), *dispersion), self._start(rows, zeros)
+
+    def moot(self, limits: Array, y: Array) -> Array:
+        return (y == 0) & ((limits[0] < 0) | (limits[1] > 0))
 
     def pull(self, gaps: Array, y: Array) -> Array:
         zero_loss = losses.negbin(gaps[0], jnp.zeros_like(y), jnp.exp(gaps[-1]) if self.dispersed else None, False)
@@ -169,7 +187,7 @@ class Hurdle(TwoPart):
 class CountPredictor(Predictor):
     """Adds `max_count=` to `kind="probability"`, by default the largest count in a concrete sample."""
 
-    largest: int | None = dataclasses.field(default=None, compare=False)
+    largest: int | None = None
 
     def model_for(self, kind: str, options: dict[str, Any]) -> Model:
         if kind != "probability":

@@ -1,7 +1,7 @@
 """Estimators defined by the user's own function."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypedDict, Unpack
 
 import jax
@@ -14,7 +14,7 @@ from jaxecon.data.layout import Layout
 from jaxecon.data.parameters import Structure, flatten
 from jaxecon.data.records import pack_records, read_array, read_records
 from jaxecon.data.sample import PerRow, Sample
-from jaxecon.data.table import Table
+from jaxecon.data.table import Table, is_table
 from jaxecon.engine.derived import estimates, over_batch, usable_coef
 from jaxecon.engine.nonlinear import curve, curve_jacobian, fit_curve
 from jaxecon.engine.prediction import with_new_outcome
@@ -24,9 +24,11 @@ from jaxecon.engine.source import Source, conclude
 from jaxecon.errors import InputError, Status, choose
 from jaxecon.models.common import check_options
 from jaxecon.numerics.control import is_traced
+from jaxecon.numerics.digests import digest
+from jaxecon.numerics.kept import Kept
 from jaxecon.numerics.precision import real
 from jaxecon.numerics.rows import map_rows
-from jaxecon.numerics.staging import Staged, stage_like
+from jaxecon.numerics.staging import Staged, stage_loss
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit, Info
 from jaxecon.solvers.minimize import Options
@@ -82,13 +84,14 @@ def nls(f: Callable[..., Any], start: Any, X: Any, y: Any, **options: Unpack[Cus
     if np.shape(outcome) not in ((sample.n,), (sample.n, 1)):
         raise InputError(f"y must be a vector, but has shape {np.shape(outcome)}.")
     layout, name = Layout(sample.n, 1, sample.n), getattr(y, "name", None)
-    function, packed = _stage_curve(f, structure, regressors, layout, (theta, outcome, sample.vectors))
+    function, integers = _stage_curve(f, structure, regressors, (theta, outcome, sample.vectors))
+    packed = (pack_records(layout, regressors, integers),)
     sample = dataclasses.replace(sample, layout=layout, designs=packed, outcome=name if isinstance(name, str) else "y")
     rows = sample.rows(outcome.reshape(-1))
-    linear, optimum = fit_curve(function, rows, theta, solver, is_traced(function, rows, theta))
+    linear, optimum = fit_curve(function, rows, theta, solver)
     _refuse_bad_start(optimum, "f", lambda: curve(function, theta, packed))
     plan, vcov_name = request.resolve(sample)
-    predictor = CurvePredictor(f, structure)
+    predictor = CurvePredictor.of(f, structure, function, regressors, X)
     info = Info(
         "Nonlinear least squares",
         sample.outcome,
@@ -126,10 +129,10 @@ def _stage_on(
     def attempt(integers: bool) -> tuple[Staged, bool]:
         def example(array: Any) -> Any:
             dtype = jax.dtypes.canonicalize_dtype(int) if integers and array.dtype.kind in "iu" else real()
-            return np.zeros((*leading, *array.shape[1:]), dtype)
+            return np.broadcast_to(np.zeros((), dtype), (*leading, *array.shape[1:]))
 
         examples = (np.zeros(len(theta), real()), jax.tree.map(example, arrays))
-        return stage_like(function, examples, (theta, arrays, like)), integers
+        return stage_loss(function, examples, (theta, arrays, like)), integers
 
     try:
         return attempt(False)
@@ -143,17 +146,21 @@ def _stage_on(
         return attempt(True)
 
 
-def _stage_curve(
-    f: Callable[..., Any], structure: Structure, X: Any, layout: Layout, like: Any = ()
-) -> tuple[Staged, tuple[Any]]:
+def _stage_curve(f: Callable[..., Any], structure: Structure, X: Any, like: Any = ()) -> tuple[Staged, bool]:
+    n = jax.tree.leaves(X)[0].shape[0]
+
     def function(theta: Array, X: tuple[Any]) -> Array:
         values = jnp.asarray(f(structure.unflatten(theta), X[0]), real())
-        if values.shape not in ((), (layout.size,), (layout.size, 1)):
+        if values.shape not in ((), (n,), (n, 1)):
             raise InputError("f(params, X) must return one value for each row of X.")
-        return jnp.broadcast_to(values.reshape(-1), (layout.size,))
+        return jnp.broadcast_to(values.reshape(-1), (n,))
 
-    staged, integers = _stage_on(function, np.zeros(structure.size), (X,), (layout.size,), like)
-    return staged, (pack_records(layout, X, integers),)
+    return _stage_on(function, np.zeros(structure.size), (X,), (n,), like)
+
+
+def _identity(staged: Staged) -> str:
+    """Hash what a function computes, but for the values that it closes over while they are traced."""
+    return digest([staged.program.jaxpr, [None if is_traced(value) else value for value in staged.constants]]).exact
 
 
 def _fit_rowwise(
@@ -173,7 +180,7 @@ def _fit_rowwise(
     staged, integers = _stage_on(loss, theta, arrays, (), sample.vectors)
     sample = dataclasses.replace(sample, designs=pack_records(sample.layout, arrays, integers, sample.live()))
     rows = sample.rows(())
-    optimum = minimize_rowwise(staged, rows, theta, solver, likelihood, is_traced(staged, rows, theta))
+    optimum = minimize_rowwise(staged, rows, theta, solver, likelihood)
     what = "The log-likelihood" if likelihood else "The loss"
     _refuse_bad_start(optimum, what, lambda: sample.layout.unpack(map_rows(RowwiseScorer(staged, theta).values, rows)))
     plan, vcov_name = request.resolve(sample)
@@ -196,8 +203,17 @@ def _refuse_bad_start(optimum: Any, what: str, values: Callable[[], Any]) -> Non
 class CurvePredictor:
     """Predictions of a nonlinear regression."""
 
-    f: Callable[..., Any] = dataclasses.field(compare=False)
+    f: Kept = dataclasses.field(compare=False)
+    examples: Any = dataclasses.field(compare=False)  # the shapes and types that it was fitted on
     structure: Structure
+    identity: str  # of what it computed on those
+    labels: tuple[Any, ...] | None  # the columns of X, if that was a frame
+
+    @staticmethod
+    def of(f: Callable[..., Any], structure: Structure, staged: Staged, arrays: Any, X: Any) -> "CurvePredictor":
+        examples = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arrays)
+        labels = tuple(Table(X).names) if is_table(X) and not isinstance(X, Mapping) else None
+        return CurvePredictor(Kept(f), examples, structure, _identity(staged), labels)
 
     def outcomes(self) -> tuple[str, ...]:
         return ()
@@ -209,9 +225,12 @@ class CurvePredictor:
         if new is None:
             source = fit.source("Predicting on the fitted sample")
             return source.problem, source.sample.designs
-        table = Table()
-        X = read_array(new, "new", table, finite=False)
-        return _stage_curve(self.f, self.structure, X, Layout(table.n or 0, 1, table.n or 0))
+        f, table = self.f.function("f"), Table()
+        if self.identity != _identity(_stage_curve(f, self.structure, self.examples)[0]):
+            raise InputError("f no longer computes what it did at the fit, so it cannot predict. Fit it again.")
+        X = read_array(new, "new", table, finite=False, labels=self.labels)
+        function, integers = _stage_curve(f, self.structure, X)
+        return function, (pack_records(Layout(table.n or 0, 1, table.n or 0), X, integers),)
 
     def predict(self, fit: Fit, new: Any, kind: str, **options: Any) -> Any:
         function, X = self._inputs(fit, new, kind, options)

@@ -6,7 +6,6 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.linalg import solve_triangular
 
 from jaxecon.data import columns, outcomes
 from jaxecon.data.layout import Layout, bucket
@@ -19,7 +18,9 @@ from jaxecon.engine.source import Source
 from jaxecon.errors import InputError, choose
 from jaxecon.models.common import LinearOptions
 from jaxecon.models.linear import linear_fit, read_linear
-from jaxecon.numerics.control import is_traced, kernel, namespace, ratio
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import is_traced, namespace, ratio
+from jaxecon.numerics.factorizations import cholesky, solve_upper
 from jaxecon.numerics.precision import real, tolerance
 from jaxecon.numerics.rows import Rows
 from jaxecon.results.fit import Fit
@@ -138,9 +139,10 @@ def _with_jacobian(optimum: Optimum, log_jacobian: Array) -> Optimum:
 
 @kernel("layout")
 def _whiten(rows: Rows, omega: Array, layout: Layout) -> tuple[Rows, Array]:
-    rows, lower = rows.less_offset(), jnp.linalg.cholesky(omega)
-    X, y = (layout.pack(solve_triangular(lower, layout.unpack(v).T, lower=True).T) for v in (rows.X[0], rows.y))
-    pivots = jnp.diagonal(lower) ** 2
+    rows, root = rows.less_offset(), cholesky(omega)
+    # Reversing the rows and columns of a lower triangle makes it an upper one.
+    X, y = (layout.pack(solve_upper(root.T[::-1, ::-1], layout.unpack(v).T[::-1])[::-1].T) for v in (rows.X[0], rows.y))
+    pivots = jnp.diagonal(root) ** 2
     log_determinant = jnp.where(
         jnp.all(pivots > tolerance(1e-13) * jnp.diagonal(omega)), jnp.log(pivots).sum(), jnp.nan
     )

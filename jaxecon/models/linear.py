@@ -17,7 +17,7 @@ from jaxecon.engine.requests import LEAST_SQUARES, Request
 from jaxecon.engine.source import Source, conclude
 from jaxecon.errors import Status
 from jaxecon.models.common import LinearOptions, check_options, read
-from jaxecon.numerics.control import kernel
+from jaxecon.numerics.compiling import kernel
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.rows import Rows, sum_rows
 from jaxecon.results.fit import Fit, Info

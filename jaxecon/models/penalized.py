@@ -11,6 +11,7 @@ from jaxecon.data.folds import assign_folds
 from jaxecon.data.sample import PerRow, Sample
 from jaxecon.engine import paths, penalized
 from jaxecon.engine.least_squares import Linear
+from jaxecon.engine.validation import solve_path
 from jaxecon.errors import InputError, Status, choose, listing, warn, whole_number
 from jaxecon.models.binary import Logit
 from jaxecon.models.common import DataOptions, check_options, read
@@ -174,7 +175,7 @@ def _grid(problem: paths.Problem, sample: Sample, options: Any) -> Any:
         xp, nobs = namespace(sample.nobs())
         smallest = xp.where(nobs < len(problem.factors) - problem.settings.intercept, 0.01, 1e-4)
     smallest = columns.setting(smallest, "lam_ratio", 0, "between 0 and 1", lambda ratio: (ratio > 0) & (ratio < 1))
-    grid = paths.automatic_grid(problem, count, smallest, is_traced(problem))
+    grid = paths.automatic_grid(problem, count, smallest)
     if not is_traced(grid) and not np.asarray(grid)[0] > 0:
         raise InputError("There is no automatic grid: no penalized term has anything to explain. Give lam.")
     return grid
@@ -184,7 +185,7 @@ def _fit_path(info: Info, source: PathSource, lam: Any, folds: Any) -> Path:
     xp, lams = namespace(lam)
     lams = lams.reshape(-1)
     order = xp.argsort(-lams)
-    solved = paths.solve_path(source.problem.checked(lams), lams[order], folds)
+    solved = solve_path(source.problem.checked(lams), source.rows, lams[order], folds)
     xp, solved, back = namespace(solved, xp.argsort(order))
     coefs, status, working, validation = jax.tree.map(lambda leaf: leaf[back], solved)
     if xp is np:

@@ -16,9 +16,10 @@ from jaxecon.engine.model import Model
 from jaxecon.engine.prediction import Predictor, predict_block
 from jaxecon.engine.requests import LEAST_SQUARES, LIKELIHOOD, Request
 from jaxecon.engine.source import Source
-from jaxecon.errors import InputError, choose
+from jaxecon.errors import InputError, Status, choose
 from jaxecon.models.linear import linear_fit
-from jaxecon.numerics.control import is_traced, kernel, namespace
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import is_traced, namespace
 from jaxecon.numerics.precision import real
 from jaxecon.numerics.rows import Rows, map_rows
 from jaxecon.results.display import derived
@@ -116,11 +117,18 @@ class PathSource:
             coding = SelectedCoding(sample.codings[0], tuple(np.flatnonzero(selected).tolist()))
             sample = dataclasses.replace(sample, codings=(coding,), designs=(jax.device_put(design[:, selected]),))
         else:  # the shape cannot depend on the selection, so the other columns are emptied and get NaN
-            sample = dataclasses.replace(sample, designs=(design * selected[:, None],))
+            kept = xp.where(path.status == Status.BAD_INPUT, xp.nan, selected)
+            sample = dataclasses.replace(sample, designs=(design * kept[:, None],))
         rows = self.rows._replace(X=sample.designs)
         if settings.gaussian:
             optimum = least_squares(rows, settings.intercept)
-            return linear_fit("Least squares", Source(sample, rows, optimum, Request(vcov, LEAST_SQUARES)))
-        return fit_likelihood(
-            settings.model, sample, rows, Request(vcov, LIKELIHOOD), Options.checked("newton", None, None)
-        )
+            fit = linear_fit("Least squares", Source(sample, rows, optimum, Request(vcov, LEAST_SQUARES)))
+        else:
+            request, solver = Request(vcov, LIKELIHOOD), Options.checked("newton", None, None)
+            fit = fit_likelihood(settings.model, sample, rows, request, solver)
+        if xp is np:
+            return fit
+        facts = {"selected": selected}
+        optimum = dataclasses.replace(fit._source.optimum, facts=fit._source.optimum.facts | facts)
+        source = dataclasses.replace(fit._source, optimum=optimum)
+        return dataclasses.replace(fit, facts=fit.facts | facts, _source=source)

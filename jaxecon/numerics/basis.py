@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxecon.numerics.control import ratio, tie
+from jaxecon.numerics.factorizations import qr_factor, solve_upper
 from jaxecon.numerics.linalg import complete
-from jaxecon.numerics.parallel import lane_by_lane
 from jaxecon.numerics.precision import real, tolerance
 from jaxecon.numerics.rows import Rows, fold_rows, sum_rows
 
@@ -49,7 +49,7 @@ def triangular_factor(columns: Callable[[Rows], Array], size: int, rows: Rows) -
 
     def absorb(factor: Array, block: Rows) -> Array:
         stacked = jnp.concatenate([factor.T, columns(block)], axis=1)
-        return lane_by_lane(lambda matrix: jnp.linalg.qr(matrix.T, mode="r"))(stacked)
+        return qr_factor(stacked.T)
 
     return fold_rows(absorb, jnp.zeros((size, size), real()), rows)
 
@@ -62,7 +62,7 @@ def orthogonalize(factor: Array, to_raw: Array, allowed: Array, may_drop: Array 
     floor = may_drop * jnp.maximum(tolerance(1e-10) * norm, tolerance(1e-14) * raw_norm)
     root = _gram_schmidt(factor, jnp.where(allowed, floor, jnp.inf))
     keep = jnp.diagonal(root) > 0
-    rotation = lax.linalg.triangular_solve(complete(root, keep), identity, left_side=True) * keep
+    rotation = solve_upper(complete(root, keep), identity) * keep
 
     # Rounding leaves every column a trace of a part in each dependence; only real parts may count.
     noise = tolerance(1e-7) * norm + tolerance(1e-13) * raw_norm

@@ -11,11 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend import core
+from jax.interpreters import batching, mlir
 
-from jaxecon.numerics.code_memory import make_room_to_compile
+from jaxecon.numerics.compiling import kernel
 
 T = TypeVar("T")
-RARE_LOOP = "rare_route_is_needed"  # the name of its test, by which `routes` finds it
+# The names that our loops give their tests, for `routes` to find. Both kinds stop on any input.
+BOUNDED_LOOP, RARE_LOOP = "jaxecon.bounded_loop", "jaxecon.rare_loop"
 
 
 @functools.cache
@@ -35,7 +39,7 @@ def namespace(*trees: Any) -> tuple[Any, ...]:
     return (xp, *jax.tree_util.tree_unflatten(structure, map(xp.asarray, leaves)))
 
 
-@jax.jit
+@kernel()
 def _identity(tree: T) -> T:
     return tree
 
@@ -43,22 +47,6 @@ def _identity(tree: T) -> T:
 def to_device(tree: T, recurring: bool) -> T:
     """Return JAX arrays. If their shapes are `recurring`, a compiled call takes a seventh of `device_put`'s time."""
     return _identity(tree) if recurring else jax.device_put(tree)
-
-
-def kernel(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Compile a function, with full-precision matrix products and the named arguments static."""
-
-    def decorate(function: Callable[..., T]) -> Callable[..., T]:
-        @functools.wraps(function)
-        def precise(*args: Any, **kwargs: Any) -> T:
-            make_room_to_compile()
-            # A CPU is always exact, and asking it to be turns off its fast matrix-vector products.
-            with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
-                return function(*args, **kwargs)
-
-        return jax.jit(precise, static_argnames=static)
-
-    return decorate
 
 
 def tie(tree: T, like: Any) -> T:
@@ -78,10 +66,14 @@ def select(condition: Any, chosen: T, other: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
-def while_loop(unfinished: Callable[[T], Any], body: Callable[[T], T], state: T, like: Any = ()) -> T:
-    """Run `lax.while_loop` with a carry that suits `shard_map`; `like` holds the data that the body reads."""
+def while_loop(
+    unfinished: Callable[[T], Any], body: Callable[[T], T], state: T, like: Any = (), kind: str = BOUNDED_LOOP
+) -> T:
+    """Run a loop that stops on any input, with a carry that suits `shard_map`; `like` holds the data that it reads."""
     like = (state, like)
-    return lax.while_loop(unfinished, lambda state: tie(body(state), like), tie(state, like))
+    return lax.while_loop(
+        lambda state: checkpoint_name(unfinished(state), kind), lambda state: tie(body(state), like), tie(state, like)
+    )
 
 
 def rare_loop(unfinished: Callable[[T], Any], body: Callable[[T], T], state: T, like: Any) -> T:
@@ -91,10 +83,7 @@ def rare_loop(unfinished: Callable[[T], Any], body: Callable[[T], T], state: T, 
             return state
         state = body(state)
 
-    def rare_route_is_needed(state: T) -> Any:
-        return unfinished(state)
-
-    return while_loop(rare_route_is_needed, body, state, like)
+    return while_loop(unfinished, body, state, like, RARE_LOOP)
 
 
 def rarely(needed: Any, compute: Callable[[Any], T], operands: Any, default: T) -> T:
@@ -113,40 +102,24 @@ def rarely(needed: Any, compute: Callable[[Any], T], operands: Any, default: T) 
     return rare_loop(lambda state: state[0], body, (needed, default), operands)[1]
 
 
-@jax.custom_jvp
-def shadow(known: Any, recomputed: Any) -> Any:
-    """Return `known` with the derivatives of `recomputed`, which is dead code until it is differentiated."""
-    return known
-
-
-@shadow.defjvp
-def _shadow_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-    # JAX drops custom rules when it differentiates a scan twice, so higher derivatives must not rely on this one.
-    return jax.tree.map(lambda known, again: lax.stop_gradient(known) + variation(again), *primals), tangents[1]
-
-
-def variation(value: Array) -> Array:
-    """Return zero, with the derivatives of `value`."""
-    return jnp.where(jnp.isfinite(value), value - lax.stop_gradient(value), 0)
-
-
 def ratio(top: Any, bottom: Any) -> Array:
     """Divide, giving zero and a finite derivative where the denominator is zero."""
     return jnp.where(bottom == 0, 0, top / jnp.where(bottom == 0, 1, bottom))
 
 
-@jax.custom_batching.custom_vmap
+_anywhere = core.Primitive("any_lane")
+_anywhere.def_impl(lambda flag: flag)
+_anywhere.def_abstract_eval(lambda flag: flag)
+mlir.register_lowering(_anywhere, lambda _, flag: [flag])
+batching.primitive_batchers[_anywhere] = lambda flags, _: (anywhere(flags[0].any()), None)
+
+
 def anywhere(flag: Array) -> Array:
     """Say whether a flag holds in any lane of any enclosing `vmap`.
 
     A loop on such a test copies nothing to protect finished lanes, so its body must leave them as they are.
     """
-    return flag
-
-
-@anywhere.def_vmap
-def _anywhere_vmap(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return anywhere(flags.any()), False
+    return _anywhere.bind(flag)
 
 
 def when(needed: Array, update: Callable[[T], T], state: T) -> T:

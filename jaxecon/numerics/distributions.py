@@ -1,5 +1,6 @@
 """Tail probabilities and critical values: SciPy's for concrete numbers, JAX's under a transformation."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,7 +8,13 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy import special as jsp
 
-from jaxecon.numerics.control import is_traced, kernel
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.control import is_traced, tie, when
+from jaxecon.numerics.derivatives import frozen, ruled
+from jaxecon.numerics.logarithm import log1p
+from jaxecon.numerics.normal import LOG_ROOT_2PI
+from jaxecon.numerics.precision import real
+from jaxecon.numerics.special import stirling_remainder
 
 
 def _scipy() -> Any:
@@ -19,7 +26,7 @@ def _scipy() -> Any:
 def chi2_tail(stat: Any, df: Any) -> Any:
     """Return `P(chi-square(df) > stat)`."""
     if is_traced(stat, df):
-        return jsp.gammaincc(lax.stop_gradient(df) / 2, jnp.maximum(stat, 0) / 2)
+        return jsp.gammaincc(df / 2, jnp.maximum(stat, 0) / 2)
     return _scipy().chdtrc(np.asarray(df), np.maximum(np.asarray(stat), 0))
 
 
@@ -42,7 +49,7 @@ def critical_value(level: Any, df: Any) -> Any:
     """Return `c` with `P(|T| <= c) = level` for Student's t, or for the normal if `df` is None."""
     tail = (1 - level) / 2
     if is_traced(level, df):
-        return -jsp.ndtri(tail) if df is None else _t_critical_value(tail, df)
+        return -jsp.ndtri(tail) if df is None else _t_critical_value(tail, jnp.asarray(df, real()))
     if df is None:
         return -_scipy().ndtri(tail)
     # A study has millions of entries but few distinct ones, and the inverse is slow.
@@ -50,26 +57,73 @@ def critical_value(level: Any, df: Any) -> Any:
     return -_scipy().stdtrit(distinct, tail)[where]
 
 
+def _exp_sinh_rule(step: float, reach: tuple[float, float]) -> tuple[np.ndarray, np.ndarray]:
+    """Return nodes and weights that integrate over the positive half line what decays on a scale of one."""
+    places = np.arange(*reach, step)
+    nodes = np.exp(places - np.exp(-places))
+    return nodes, step * nodes * (1 + np.exp(-places))
+
+
+_NODES, _WEIGHTS = _exp_sinh_rule(0.1, (-3.5, 4.3))
+
+
+def _log_gamma_excess(x: Array) -> Array:
+    """Return `log gamma(x)` less Stirling's formula."""
+    small = jnp.minimum(x, 10)
+    direct = jsp.gammaln(small) - (small - 0.5) * jnp.log(small) + small - LOG_ROOT_2PI
+    return jnp.where(x < 10, direct, stirling_remainder(1 / x))
+
+
+def _log_odds_density(a: Array, b: Array, distance: Array) -> Array:
+    """Return the density of a beta variable's log odds, at a distance from their mode `log(a / b)`."""
+    # By symmetry the smaller parameter can come first, and then nothing large cancels.
+    less, total, distance = jnp.where(a < b, a, b), a + b, jnp.where(a < b, distance, -distance)
+    near = jnp.minimum(distance, 700)
+    fall = total * (log1p(less / total * jnp.expm1(near)) + (distance - near)) - less * distance
+    peak = _log_gamma_excess(total) - _log_gamma_excess(a) - _log_gamma_excess(b) - LOG_ROOT_2PI
+    return jnp.sqrt(a * b / total) * jnp.exp(peak - fall)
+
+
+@kernel()
+def beta_tail(a: Array, b: Array, odds: Array) -> Array:
+    """Return `P(B / (1 - B) > odds)` for `B ~ Beta(a, b)`.
+
+    It integrates the smaller tail. Unlike `betainc`, that is differentiable in `a` and `b`, and holds at any size.
+    """
+    a, b, odds = jnp.broadcast_arrays(*(jnp.asarray(part, real()) for part in (a, b, odds)))
+    at_an_end = (odds == 0) | (odds == jnp.inf)
+    inner = jnp.where(at_an_end, 1, odds)
+    distance, share = jnp.log(inner * b / a), inner / (1 + inner)
+    slope, curvature = (b * inner - a) / (1 + inner), (a + b) * share / (1 + inner)
+    stride = frozen(jnp.where(distance > 0, 1, -1) / (jnp.abs(slope) + jnp.sqrt(curvature)))
+    places = distance[..., None] + stride[..., None] * _NODES.astype(real())
+    tail = jnp.abs(stride) * (_log_odds_density(a[..., None], b[..., None], places) * _WEIGHTS.astype(real())).sum(-1)
+    return jnp.where(at_an_end, odds == 0, jnp.where(distance > 0, tail, 1 - tail))
+
+
 @kernel()
 def _f_tail(stat: Array, df_top: Array, df_bottom: Array) -> Array:
-    a, b = lax.stop_gradient((df_bottom / 2, df_top / 2))
-    odds = jnp.maximum(stat, 0) * b / a
-    # Each form is used where its argument is far from one, and so keeps its digits.
-    central = odds * (a + 1) < b + 1
-    x = jnp.where(central, odds, 1) / (1 + odds)
-    value = jsp.betainc(jnp.where(central, b, a), jnp.where(central, a, b), x)
-    return jnp.where(central, 1 - value, value)
+    return beta_tail(df_top / 2, df_bottom / 2, jnp.maximum(stat, 0) * df_top / df_bottom)
+
+
+def _t_excess(t: Array, tail: Array, df: Array) -> Array:
+    """Return the log of the probability beyond `t` over `tail`."""
+    return jnp.log(_f_tail(t * t, 1.0, df) / (2 * tail))
+
+
+def _t_slope(t: Array, df: Array) -> Array:
+    """Return the derivative of `_t_excess` in `log t`."""
+    return -2 * _log_odds_density(0.5 + 0 * df, df / 2, 2 * jnp.log(t)) / _f_tail(t * t, 1.0, df)
 
 
 @kernel()
+@ruled(lambda t, along, tail, df: -t * along(functools.partial(_t_excess, t)) / _t_slope(t, df))
 def _t_critical_value(tail: Array, df: Array) -> Array:
-    df = lax.stop_gradient(df)
-    log_scale = jsp.gammaln((df + 1) / 2) - jsp.gammaln(df / 2) - 0.5 * jnp.log(jnp.pi * df)
-
-    def newton(_: int, t: Array) -> Array:
+    def solve(df: Array) -> Array:
         # On log scales the tail is concave and nearly straight, however heavy it is.
-        beyond = _f_tail(t * t, 1.0, df) / 2
-        density = jnp.exp(log_scale - (df + 1) / 2 * jnp.log1p(t * t / df))
-        return t * jnp.exp(jnp.log(beyond / tail) * beyond / (t * density))
+        start = tie(-jsp.ndtri(tail) * jnp.ones(df.shape, real()), df)
+        return lax.fori_loop(0, 7, lambda _, t: t * jnp.exp(-_t_excess(t, tail, df) / _t_slope(t, df)), start)
 
-    return lax.fori_loop(0, 7, newton, -jsp.ndtri(tail) * jnp.ones_like(log_scale))
+    # Many estimates usually share their degrees of freedom.
+    first = df.ravel()[0]
+    return when((df != first).any(), lambda _: solve(df), jnp.broadcast_to(solve(first), df.shape))

@@ -1,7 +1,7 @@
 """Operations on small symmetric matrices."""
 
-import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxecon.numerics.control import ratio, tie
+from jaxecon.numerics.derivatives import Along, ruled
+from jaxecon.numerics.factorizations import definite_inverse, eigh
 from jaxecon.numerics.precision import tolerance
 
 _LARGE, _PIECE = 2**18, 2048
-# From 32 rows LAPACK wakes its own threads, which then spin and take cores from XLA's. Large matrices repay that.
-_BY_PANELS = range(32, 640)
 _NARROW = 12
 _VERY_NARROW = 8  # where even a product for each column beats the matrix product
 
@@ -67,33 +67,6 @@ def from_triangle(entries: Array, size: int) -> Array:
     return entries[..., position]
 
 
-def inverse_root(matrix: Array) -> Array:
-    """Return the upper triangular `T` with `T T' = inv(matrix)`; NaN unless it is positive definite."""
-    if len(matrix) in _BY_PANELS and jax.default_backend() == "cpu":
-        return _inverse_root_by_panels(matrix)
-    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True, transpose_a=True)
-
-
-def _inverse_root_by_panels(matrix: Array) -> Array:
-    """Eliminate a few rows at a time from `[matrix | I]`, which leaves `[L' | inv(L)]`."""
-    size = len(matrix)
-    panels = -(-size // (_BY_PANELS.start - 1))
-    width = -(-size // panels)
-    full = panels * width
-    identity = jnp.eye(full, dtype=matrix.dtype)
-
-    def eliminate(both: Array, first: Array) -> tuple[Array, Array]:
-        rows = lax.dynamic_slice_in_dim(both, first, width)
-        rows = inverse_root(lax.dynamic_slice_in_dim(rows, first, width, 1)).T @ rows
-        return both - rows[:, :full].T @ rows, rows[:, full:]
-
-    both = jnp.concatenate([identity.at[:size, :size].set(matrix), identity], 1)
-    root = lax.scan(eliminate, both, width * jnp.arange(panels))[1].reshape(full, full)[:size, :size].T
-    return jnp.where(jnp.isfinite(root[-1, -1]), root, jnp.nan)
-
-
 def complete(matrix: Array, keep: Array) -> Array:
     """Replace the rows and columns outside `keep` by the identity's."""
     return jnp.where(keep & keep[:, None], matrix, jnp.eye(len(keep), dtype=matrix.dtype))
@@ -101,8 +74,7 @@ def complete(matrix: Array, keep: Array) -> Array:
 
 def inverse(matrix: Array, keep: Array | None = None) -> Array:
     """Invert a positive definite matrix, or its `keep` part with zeros elsewhere."""
-    root = inverse_root(matrix) if keep is None else inverse_root(complete(matrix, keep)) * keep
-    return root @ root.T
+    return definite_inverse(matrix) if keep is None else definite_inverse(complete(matrix, keep)) * keep * keep[:, None]
 
 
 def inflation(matrix: Array, its_inverse: Array) -> Array:
@@ -118,21 +90,49 @@ def mahalanobis(vector: Array, covariance: Array, keep: Array) -> Array:
     return jnp.where(regular, vector @ precision @ vector, jnp.nan)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def spectral(function: Callable[[Array], Array], matrix: Array) -> Array:
-    """Apply a function to a symmetric matrix's eigenvalues. Unlike `eigh`, it is differentiable at ties."""
-    values, vectors = jnp.linalg.eigh(matrix)
-    return (vectors * function(values)[..., None, :]) @ vectors.mT
+def absolute_inverse(matrix: Array) -> Array:
+    """Invert a well-scaled symmetric matrix as if its eigenvalues were all positive. It has no derivative."""
+    return _spectral(lambda values: 1 / jnp.maximum(jnp.abs(values), tolerance(1e-8)), matrix)
 
 
-@spectral.defjvp
-def _spectral_jvp(
-    function: Callable[[Array], Array], primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[Array, Array]:
-    values, vectors = jnp.linalg.eigh(primals[0])
-    mapped, slopes = jax.jvp(function, (values,), (jnp.ones_like(values),))
-    apart = values[..., :, None] - values[..., None, :]
-    tied = jnp.abs(apart) <= tolerance(1e-8) * jnp.abs(values).max(-1)[..., None, None]
-    divided = jnp.where(tied, slopes[..., None], ratio(mapped[..., :, None] - mapped[..., None, :], apart))
-    change = vectors @ (divided * (vectors.mT @ tangents[0] @ vectors)) @ vectors.mT
-    return spectral(function, primals[0]), change
+def _spectral(function: Callable[[Array], Array], matrix: Array) -> Array:
+    values, vectors = eigh(matrix)
+    return (vectors * function(values)) @ vectors.T
+
+
+def _sylvester(matrix: Array, sides: Array) -> Array:
+    """Solve `A X + X A = sides` for a semidefinite `A`. Unlike eigenvectors, this is differentiable at ties."""
+    values, vectors = eigh(matrix)
+    sums = values + values[:, None]
+    gains = jnp.where(sums > tolerance(1e-14) * values[-1], ratio(1, sums), 0)
+
+    def solve(_: Any, sides: Array) -> Array:
+        return vectors @ (gains * (vectors.T @ sides @ vectors)) @ vectors.T
+
+    return lax.custom_linear_solve(lambda X: matrix @ X + X @ matrix, sides, solve, symmetric=True)
+
+
+def _inverse_sqrt_rule(root: Array, along: Along, matrix: Array) -> Array:
+    # With P the projector on the null space, root + P is the inverse square root of matrix + P.
+    change, pseudo_inverse = along(lambda matrix: matrix), root @ root
+    null = jnp.eye(len(matrix), dtype=matrix.dtype) - pseudo_inverse @ matrix
+    turn = -(pseudo_inverse @ change @ null + null @ change @ pseudo_inverse)
+    inverse = pseudo_inverse + null
+    return _sylvester(root + null, -inverse @ (change + turn) @ inverse) - turn
+
+
+@ruled(_inverse_sqrt_rule)
+def inverse_sqrt(matrix: Array) -> Array:
+    """Return the symmetric square root of the pseudo-inverse of a matrix whose eigenvalues are from zero to one."""
+
+    def invert(values: Array) -> Array:
+        regular = values > tolerance(1e-10)
+        return regular * lax.rsqrt(jnp.where(regular, values, 1))
+
+    return _spectral(invert, matrix)
+
+
+@ruled(lambda absolute, along, _: _sylvester(absolute, along(lambda matrix: matrix @ matrix)))
+def absolute(matrix: Array) -> Array:
+    """Return a symmetric matrix with the signs of its eigenvalues removed."""
+    return _spectral(jnp.abs, matrix)

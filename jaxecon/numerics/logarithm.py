@@ -2,23 +2,21 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.derivatives import ruled
 
 _ONE, _ROOT_HALF, _TWO_TO_52 = 0x3FF0000000000000, 0x3FE6A09E667F3BCD, 0x4330000000000000
 
 
-@jax.jit
+@kernel()
 def _log(x: Array, less_one: Array | None = None) -> Array:
     """Split `x` into `2^e m` with `m` near one, and sum the series of `2 atanh((m - 1) / (m + 1))`."""
     bits = lax.bitcast_convert_type(x, jnp.uint64) + (_ONE - _ROOT_HALF)
     exponent = lax.bitcast_convert_type(bits >> 52 | _TWO_TO_52, jnp.float64) - (2.0**52 + 1023)
     excess = lax.bitcast_convert_type((bits & (2**52 - 1)) + _ROOT_HALF, jnp.float64) - 1
-    # Zero, but it keeps the derivative right where JAX drops the custom rule: in a scan differentiated twice.
-    excess += (x - lax.stop_gradient(x)) * lax.bitcast_convert_type(
-        (2046 - jnp.minimum(bits >> 52, 2046)) << 52, jnp.float64
-    )
     if less_one is not None:
         excess = jnp.where(exponent == 0, less_one, excess)
     s = excess / (2 + excess)
@@ -30,19 +28,13 @@ def _log(x: Array, less_one: Array | None = None) -> Array:
     return jnp.where((x > 0) & (x < jnp.inf), value, jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan)))
 
 
-@jax.custom_jvp
+@ruled(lambda _, along, x: along(lambda x: x) / x)
 def log(x: Array) -> Array:
     """Return `log(x)` to within three units in the last place."""
     return _log(x) if jnp.result_type(x) == jnp.float64 else jnp.log(x)
 
 
-log.defjvps(lambda dx, out, x: dx / x)
-
-
-@jax.custom_jvp
+@ruled(lambda _, along, x: along(lambda x: x) / (1 + x))
 def log1p(x: Array) -> Array:
     """Return `log(1 + x)`, also where `x` is tiny."""
     return _log(1 + x, x) if jnp.result_type(x) == jnp.float64 else jnp.log1p(x)
-
-
-log1p.defjvps(lambda dx, out, x: dx / (1 + x))

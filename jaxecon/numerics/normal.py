@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.derivatives import Along, ruled, with_slope
 from jaxecon.numerics.logarithm import log1p
 
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
@@ -24,7 +25,7 @@ _EXCESS_POLYNOMIAL = (
 )  # fmt: skip
 
 
-@jax.jit
+@kernel()
 def mean_excess(x: Array) -> Array:
     """Return `E[Z - x | Z > x]` for `x >= 0`. That plus `x` is the hazard, and the density over the hazard is the tail.
 
@@ -55,36 +56,29 @@ def normal_tail(x: Array) -> Array:
     return normal_pdf(x) / outer_hazard(x)
 
 
-@jax.custom_jvp
+@with_slope(normal_pdf)
 def normal_cdf(x: Array) -> Array:
     """Return the distribution function."""
     tail = normal_tail(x)
     return jnp.where(x < 0, tail, 1 - tail)
 
 
-normal_cdf.defjvps(lambda dx, out, x: dx * normal_pdf(x))
+def _mills_rule(value: tuple[Array, Array], along: Along, _: Array) -> tuple[Array, Array]:
+    (hazard, excess), change = value, along(lambda x: x)
+    return -hazard * excess * change, (1 - hazard * excess) * change
 
 
-@jax.custom_jvp
-@jax.jit
+@ruled(_mills_rule)
+@kernel()
 def mills(x: Array) -> tuple[Array, Array]:
     """Return the inverse Mills ratio `pdf(x) / cdf(x)`, and that plus `x` without cancellation."""
     excess, direct = mean_excess(jnp.abs(x)), normal_pdf(x) / (1 - normal_tail(x))
     return jnp.where(x < 0, excess - x, direct), jnp.where(x < 0, excess, direct + x)
 
 
-@mills.defjvp
-def _mills_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
-    hazard, excess = mills(primals[0])
-    return (hazard, excess), (-hazard * excess * tangents[0], (1 - hazard * excess) * tangents[0])
-
-
-@jax.custom_jvp
-@jax.jit
+@with_slope(lambda x: mills(x)[0])
+@kernel()
 def log_normal_cdf(x: Array) -> Array:
     """Return the log of the distribution function."""
     logged = log1p(jnp.where(x < 0, outer_hazard(x) - 1, -normal_tail(x)))
     return jnp.where(x < 0, -0.5 * x * x - LOG_ROOT_2PI - logged, logged)
-
-
-log_normal_cdf.defjvps(lambda dx, out, x: dx * mills(x)[0])

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -13,18 +12,12 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend import core
 
+from jaxecon.numerics.compiling import kernel
 from jaxecon.numerics.control import is_traced
 
 # Compiler options for calls whose threads already fill the cores, so that no operation is split among them.
 ONE_CORE_EACH = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-_SPLIT_FLOPS = 199_999
-# Bounds on the operations for an m by n matrix, in units of m n min(m, n).
-_FACTORIZATIONS = dict.fromkeys(
-    ("cholesky", "triangular_solve", "lu", "qr", "geqrf", "geqp3", "householder_product", "ormqr"), 2
-)
-_FACTORIZATIONS |= dict.fromkeys(("eigh", "eig", "svd", "schur", "hessenberg", "tridiagonal"), 30)
 
 
 def cores() -> int:
@@ -76,7 +69,7 @@ class Threads(contextlib.AbstractContextManager["Threads"]):
         self._pool.shutdown(wait=False, cancel_futures=True)
 
 
-@jax.jit
+@kernel()
 def _constant() -> bool:
     return True
 
@@ -84,28 +77,6 @@ def _constant() -> bool:
 def inside_a_trace() -> bool:
     """Say whether JAX is staging operations, even those on concrete values."""
     return is_traced(_constant())
-
-
-def lane_by_lane(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep `vmap` from batching a factorization on a CPU; see `concurrent_lanes`. The result has no derivative."""
-    return jax.custom_batching.sequential_vmap(function) if jax.default_backend() == "cpu" else function
-
-
-def concurrent_lanes(jaxpr: Any) -> int:
-    """Return how far a program can be batched and still run in several threads at once; zero if it never can.
-
-    jaxlib splits a large batch of factorizations over its thread pool and blocks a pool thread until they
-    are done. If every pool thread does so together, the process hangs.
-    """
-    lanes = 2**30
-    for step in jaxpr.eqns:
-        if step.primitive.name in _FACTORIZATIONS:
-            shapes = [variable.aval.shape for variable in step.invars if variable.aval.ndim > 1]
-            cost = _FACTORIZATIONS[step.primitive.name] * max(math.prod(s[-2:]) for s in shapes) * min(shapes[0][-2:])
-            lanes = min(lanes, max(_SPLIT_FLOPS // max(cost, 1), 1) // max(math.prod(shapes[0][:-2]), 1))
-        elif not step.primitive.name.startswith("custom_vmap"):
-            lanes = min([lanes, *map(concurrent_lanes, core.jaxprs_in_params(step.params))])
-    return lanes
 
 
 def map_on_cores(function: Callable[..., Any], batched: Any, shared: tuple[Any, ...]) -> Any:

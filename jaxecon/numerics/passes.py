@@ -14,7 +14,8 @@ import jax
 import numpy as np
 
 from jaxecon.numerics import steps
-from jaxecon.numerics.control import is_traced, kernel
+from jaxecon.numerics.compiling import kernel, program_cache
+from jaxecon.numerics.control import is_traced
 from jaxecon.numerics.parallel import ONE_CORE_EACH, Threads, cores, inside_a_trace
 from jaxecon.numerics.rows import Rows, name_of_sum
 
@@ -30,7 +31,7 @@ def row_kernel(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
         compiled = kernel(*static)(function)
         is_static = [name in static for name in inspect.signature(function).parameters]
 
-        @functools.lru_cache(maxsize=64)
+        @program_cache
         def cut_up(fixed: tuple[Any, ...], structure: Any, shapes: tuple[Any, ...]) -> tuple[_Runner, Any]:
             def call(*traced: Any) -> T:
                 return compiled(*(a if s else b for a, b, s in zip(fixed, traced, is_static, strict=True)))

@@ -4,6 +4,7 @@ Most of a fit's code handles collinearity, separation and the like, in loops tha
 route leaves those loops out and reports whether any would have run, so it compiles and runs much sooner.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,9 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxecon.errors import PACKAGE
 from jaxecon.numerics import steps
-from jaxecon.numerics.control import RARE_LOOP
+from jaxecon.numerics.compiling import program_cache
+from jaxecon.numerics.control import BOUNDED_LOOP, RARE_LOOP
+from jaxecon.numerics.derivatives import is_rule
 from jaxecon.numerics.staging import Program, Staged, stage
 
 
@@ -35,7 +37,7 @@ def routes(function: Staged) -> Routes:
     )
 
 
-@functools.lru_cache(maxsize=64)
+@program_cache
 def _routes(program: Program) -> Routes:
     complete = _restaged(_inlined, program)
     return Routes(_restaged(_without_rare_loops, complete.program), complete)
@@ -43,9 +45,8 @@ def _routes(program: Program) -> Routes:
 
 def _restaged(evaluate: Callable[..., list[Any]], program: Program) -> Staged:
     jaxpr = program.jaxpr
-    inputs = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype, weak_type=v.aval.weak_type) for v in jaxpr.invars]
-    staged = stage(lambda *values: evaluate(jaxpr, values), *inputs)[0]
-    return Staged(staged.constants, Program(steps.pruned(staged.program.jaxpr), staged.program.digest))
+    staged = stage(lambda *values: evaluate(jaxpr, values), *map(steps.example, jaxpr.invars))[0]
+    return Staged(staged.constants, dataclasses.replace(staged.program, jaxpr=steps.pruned(staged.program.jaxpr)))
 
 
 def _evaluate(jaxpr: Any, values: Sequence[Any], is_special: Callable[[Any], bool], run: Callable[..., Any]) -> list:
@@ -60,32 +61,37 @@ def _evaluate(jaxpr: Any, values: Sequence[Any], is_special: Callable[[Any], boo
 
 
 def _inlined(jaxpr: Any, values: Sequence[Any]) -> list[Any]:
+    """Evaluate a program with its calls opened and its derivative rules left out."""
+
     def enter(step: Any, inputs: list[Any]) -> list[Any]:
         called = steps.called_by(step)
-        return _inlined(called.jaxpr, [*called.consts, *inputs])
+        return inputs[: len(step.outvars)] if called is None else _inlined(called.jaxpr, [*called.consts, *inputs])
 
-    return _evaluate(jaxpr, values, lambda step: steps.called_by(step) is not None, enter)
-
-
-def _test_of(step: Any) -> Any:
-    return step.params["cond_jaxpr"] if step.primitive.name == "while" else None
+    return _evaluate(jaxpr, values, lambda step: steps.called_by(step) is not None or is_rule(step), enter)
 
 
-def _may_not_end(step: Any) -> bool:
-    """Say whether a step holds a loop from outside this package, whose loops all stop on any input."""
-    tests = filter(None, map(_test_of, steps.every_step(step)))
-    return any(not (test.jaxpr.debug_info.func_filename or "").startswith(PACKAGE) for test in tests)
+def _kind_of_loop(step: Any) -> str | None:
+    """Return the name that one of our loops gave its test, "" for another's loop, and None for any other step."""
+    if step.primitive.name != "while":
+        return None
+    marks = (inner.params["name"] for inner in step.params["cond_jaxpr"].jaxpr.eqns if inner.primitive.name == "name")
+    return next((mark for mark in marks if mark in (BOUNDED_LOOP, RARE_LOOP)), "")
+
+
+def _needs_true_values(step: Any) -> bool:
+    """Say whether a step holds a callback, or a loop that may not end on values that no replication has."""
+    return any("callback" in s.primitive.name or _kind_of_loop(s) == "" for s in steps.every_step(step))
 
 
 def _without_rare_loops(jaxpr: Any, values: Sequence[Any]) -> list[Any]:
-    # Once a needed loop is skipped the values are wrong, and they must reach no effect and no foreign loop.
-    safe = itertools.takewhile(lambda step: not _may_not_end(step), [] if jaxpr.effects else reversed(jaxpr.eqns))
-    rare = {id(step) for step in safe if (test := _test_of(step)) and test.jaxpr.debug_info.func_name == RARE_LOOP}
+    # Once a needed loop is skipped the values after it are wrong.
+    safe = itertools.takewhile(lambda step: not (step.effects or _needs_true_values(step)), reversed(jaxpr.eqns))
+    rare = {id(step) for step in safe if _kind_of_loop(step) == RARE_LOOP}
     needed = [jnp.asarray(False)]
 
     def skip(step: Any, inputs: list[Any]) -> list[Any]:
         own, start = step.params["cond_nconsts"], inputs[-len(step.outvars) :]
-        needed.append(jnp.any(core.jaxpr_as_fun(_test_of(step))(*inputs[:own], *start)[0]))
+        needed.append(jnp.any(core.jaxpr_as_fun(step.params["cond_jaxpr"])(*inputs[:own], *start)[0]))
         return start
 
     return [*_evaluate(jaxpr, values, lambda step: id(step) in rare, skip), functools.reduce(jnp.logical_or, needed)]

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxecon.numerics.control import ratio, select, shadow, tie, while_loop
+from jaxecon.numerics.control import ratio, select, tie, while_loop
+from jaxecon.numerics.derivatives import with_tangents_of
 
 _ROUGH_PASSES = 4
 
@@ -67,7 +68,7 @@ def sample_quantile(values: Array, counts: Array, share: Array) -> Array:
 
     def differentiable(value: Array) -> Array:
         holders = (values == value) * lax.stop_gradient(counts)
-        return shadow(value, ratio(holders @ values, holders.sum()))
+        return with_tangents_of(value, lambda holders, values: ratio(holders @ values, holders.sum()), holders, values)
 
     return differentiable(lower) + (position + 1 - rank) * (differentiable(upper) - differentiable(lower))
 

@@ -3,29 +3,29 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxecon.numerics.compiling import kernel
+from jaxecon.numerics.derivatives import Along, ruled, with_slope
 from jaxecon.numerics.logarithm import log, log1p
 from jaxecon.numerics.normal import normal_cdf
 
 _STIRLING_SHIFT = 8
 
 
-@jax.custom_jvp
+def _sigmoids_rule(value: tuple[Array, Array], along: Along, _: Array) -> tuple[Array, Array]:
+    change = value[0] * value[1] * along(lambda x: x)
+    return change, -change
+
+
+@ruled(_sigmoids_rule)
 def _sigmoids(x: Array) -> tuple[Array, Array]:
     small = jnp.exp(-jnp.abs(x))
     large = 1 / (1 + small)
     return jnp.where(x >= 0, large, small * large), jnp.where(x >= 0, small * large, large)
-
-
-@_sigmoids.defjvp
-def _sigmoids_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
-    p, q = _sigmoids(primals[0])
-    return (p, q), (p * q * tangents[0], -p * q * tangents[0])
 
 
 def sigmoid(x: Array) -> Array:
@@ -33,13 +33,10 @@ def sigmoid(x: Array) -> Array:
     return _sigmoids(x)[0]
 
 
-@jax.custom_jvp
+@with_slope(sigmoid)
 def softplus(x: Array) -> Array:
     """Return `log(1 + exp(x))`."""
     return jnp.maximum(x, 0) + log1p(jnp.exp(-jnp.abs(x)))
-
-
-softplus.defjvps(lambda dx, out, x: dx * sigmoid(x))
 
 
 def _stored(value: Array) -> Array:
@@ -58,9 +55,13 @@ def _by_slope(function: Callable[..., Array], depth: int = 2) -> Callable[..., A
     def slope(*args: Array) -> Array:
         return jax.jvp(functools.partial(function, *args[:-1]), args[-1:], (jnp.ones_like(args[-1]),))[1]
 
-    ruled, slope = jax.custom_jvp(function), _by_slope(slope, depth - 1)
-    ruled.defjvp(lambda primals, tangents: (ruled(*primals), _stored(slope(*primals)) * tangents[-1]))
-    return jax.jit(ruled)
+    stored_slope = _by_slope(slope, depth - 1)
+
+    def rule(_: Array, along: Along, *args: Array) -> Array:
+        change = _stored(stored_slope(*args)) * along(lambda *moved: moved[-1])
+        return change + along(lambda *moved: function(*moved[:-1], args[-1])) if len(args) > 1 else change
+
+    return kernel()(ruled(rule)(function))
 
 
 @_by_slope
@@ -92,7 +93,8 @@ def log1p_shortfall(x: Array) -> Array:
     return jnp.where(near, series, 1 - log1p(large) / large)
 
 
-def _stirling_remainder(reciprocal: Array) -> Array:
+def stirling_remainder(reciprocal: Array) -> Array:
+    """Return `log gamma(x)` less Stirling's formula, given `1 / x` for an `x` of at least eight."""
     series = jnp.zeros_like(reciprocal)
     for coefficient in (-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12):
         series = coefficient + series * reciprocal**2
@@ -103,12 +105,12 @@ def _stirling_remainder(reciprocal: Array) -> Array:
 def log_rising(y: Array, alpha: Array) -> Array:
     """Return the sum of `log(1 + j alpha)` over `j < y`: a difference of log gammas that vanishes with `alpha`.
 
-    It is Stirling's series at `1 / alpha + 8`, stepped back down. It has no derivative in the count `y`.
+    It is Stirling's series at `1 / alpha + 8`, stepped back down.
     """
     shifted = alpha / (1 + _STIRLING_SHIFT * alpha)
     growth = y * shifted
     value = (y - 0.5) * log1p(growth) - y * log1p_shortfall(growth) + y * log1p(_STIRLING_SHIFT * alpha)
-    value += _stirling_remainder(shifted / (1 + growth)) - _stirling_remainder(shifted)
+    value += stirling_remainder(shifted / (1 + growth)) - stirling_remainder(shifted)
     product_less_one, scale = jnp.zeros_like(growth), jnp.ones_like(shifted)
     for j in range(_STIRLING_SHIFT):
         product_less_one = product_less_one * (1 + (y + j) * alpha) + scale * y * alpha

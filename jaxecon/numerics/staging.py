@@ -5,33 +5,29 @@ global has changed silently runs with the old value. A staged function is identi
 """
 
 import dataclasses
-import enum
-import hashlib
-import weakref
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend import core
 
+from jaxecon.numerics import steps
+from jaxecon.numerics.compiling import trace_epoch
 from jaxecon.numerics.control import tie
+from jaxecon.numerics.digests import digest, own_rules
 
-_LOCAL = "@local"
-_digests: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_ORDERS = 5  # a sandwich takes two derivatives of a loss, and a user may take three more of the sandwich
+_epochs = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A traced computation, equal to any other with the same steps."""
+    """A traced computation, equal to any other with the same steps and the same callbacks."""
 
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
     digest: str
-
-    @property
-    def portable(self) -> bool:
-        """Whether another process would find the same digest, which it would not if a step holds a callback."""
-        return not self.digest.endswith(_LOCAL)
+    callbacks: tuple[Any, ...] = dataclasses.field(hash=False, repr=False)
 
 
 @jax.tree_util.register_dataclass
@@ -47,63 +43,59 @@ class Staged:
 
 
 def stage(function: Callable[..., Any], *examples: Any) -> tuple[Staged, Any]:
-    """Trace `function` at arguments like `examples`. Also return its result, with shapes for leaves."""
+    """Trace `function` at arguments like `examples`. Also return its result, with shapes for leaves.
+
+    The program is for evaluating only, since its identity leaves out any custom derivative rules.
+    """
     traced, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
     constants = list(traced.consts)
     # Only the steps are kept: a cache that held the constants would keep users' data alive.
     jaxpr = traced.jaxpr
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     debug_info = jaxpr.debug_info._replace(arg_names=None)
-    steps = core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info)
-    return Staged(constants, Program(steps, _digest(steps))), shapes
+    bare = core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info)
+    found = digest(bare)
+    return Staged(constants, Program(bare, found.exact, found.callbacks)), shapes
 
 
-def stage_like(function: Callable[..., Any], examples: tuple[Any, ...], like: Any) -> Staged:
-    """Stage `function` for arguments that, under `shard_map`, vary as `like` and the function's own constants do."""
-    staged = stage(function, *examples)[0]
-    if jax.sharding.get_abstract_mesh().manual_axes:
-        staged = stage(function, *tie(examples, (like, staged)))[0]
-    return staged
+def afresh() -> Any:
+    """Return a context in which JAX reuses no earlier trace of a user's code, such as the body of a `scan`."""
+    return trace_epoch(next(_epochs))
 
 
-def describe(value: Any) -> str:
-    """Return text that is equal for equal programs, arrays and settings, in any process."""
-    if isinstance(value, core.ClosedJaxpr):
-        return _digest(value.jaxpr) + describe(list(value.consts))
-    if isinstance(value, core.Jaxpr):
-        return _digest(value)
-    if isinstance(value, bytes):
-        return hashlib.sha256(value).hexdigest()
-    if isinstance(value, (tuple, list)):
-        return f"({','.join(map(describe, value))})"
-    if isinstance(value, (str, enum.Enum, type)) or not hasattr(value, "shape") or not hasattr(value, "__array__"):
-        return repr(value)
-    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = jax.random.key_data(value)
-    array = np.asarray(value)
-    return f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
+def stage_loss(function: Callable[..., Any], examples: tuple[Any, ...], like: Any) -> Staged:
+    """Stage a user's function that will be differentiated, so that its derivative rules are part of its identity.
+
+    Under `shard_map` its arguments vary as `like` and the function's own constants do.
+    """
+    with afresh():
+        staged = stage(function, *examples)[0]
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            staged = stage(function, *tie(examples, (like, staged)))[0]
+        return Staged(staged.constants, _with_rules(staged.program))
 
 
-def _digest(jaxpr: Any) -> str:
-    if jaxpr in _digests:
-        return _digests[jaxpr]
-    numbers: dict[Any, str] = {}
+def _with_rules(program: Program) -> Program:
+    identity, callbacks, level = program.digest, program.callbacks, [program.jaxpr]
+    for _ in range(_ORDERS):
+        try:
+            derivatives = [_derivative(step) for jaxpr in level for step in own_rules(jaxpr)]
+        except Exception:  # a rule that cannot be traced yet may never be needed, but cannot be compared either
+            return Program(program.jaxpr, identity, (object(),))
+        found = [digest(derivative) for derivative in derivatives]
+        # A rule that calls its own function gives the same derivative at each level.
+        level = [d.jaxpr for d, own in zip(derivatives, found, strict=True) if own.exact not in identity]
+        identity += "".join(own.exact for own in found)
+        callbacks += tuple(callback for own in found for callback in own.callbacks)
+    return Program(program.jaxpr, identity, callbacks)
 
-    def name(atom: Any) -> str:
-        if isinstance(atom, core.Literal):
-            return describe(atom.val) + str(atom.aval)
-        return numbers.setdefault(atom, f"{len(numbers)}:{atom.aval}")
 
-    lines = [" ".join(map(name, [*jaxpr.constvars, *jaxpr.invars]))]
-    for step in jaxpr.eqns:
-        # A custom derivative rule is a fresh object on every trace; the function that it belongs to names it.
-        ruled = step.primitive.name.startswith(("custom_jvp", "custom_vjp", "custom_vmap"))
-        call = step.params.get("call_jaxpr", step.params.get("call"))
-        settings = {"call": call} if ruled else step.params
-        rule = [call.jaxpr.debug_info.func_name] if ruled else []
-        parts = [f"{key}={describe(value)}" for key, value in sorted(settings.items())]
-        lines.append(" ".join([step.primitive.name, *rule, *parts, *map(name, [*step.invars, *step.outvars])]))
-    lines.append(" ".join(map(name, jaxpr.outvars)))
-    text = "\n".join(lines)
-    _digests[jaxpr] = hashlib.sha256(text.encode()).hexdigest() + _LOCAL * (" at 0x" in text or _LOCAL in text)
-    return _digests[jaxpr]
+def _derivative(step: Any) -> Any:
+    """Trace the reverse derivative of one step in all its inputs but its closure's."""
+    alone, fixed = steps.alone(step), step.params["num_consts"]
+
+    def pulled_back(*inputs: Any) -> Any:
+        values, pull = jax.vjp(lambda *own: jax.core.eval_jaxpr(alone, [], *inputs[:fixed], *own), *inputs[fixed:])
+        return values, pull(values)
+
+    return jax.make_jaxpr(pulled_back)(*map(steps.example, step.invars))

@@ -1,8 +1,9 @@
 """Take a traced program apart into its steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
@@ -24,6 +25,32 @@ def every_step(step: Any) -> Iterator[Any]:
     for part in core.jaxprs_in_params(step.params):
         for inner in part.eqns:
             yield from every_step(inner)
+
+
+def substituted(jaxpr: Any, substitute: Callable[[Any], Callable[..., Any] | None]) -> Any:
+    """Replace each step, however deep, for which `substitute` gives a function of the step's inputs."""
+
+    def inside(value: Any) -> Any:
+        if isinstance(value, core.Jaxpr):
+            return substituted(value, substitute)
+        if isinstance(value, core.ClosedJaxpr):
+            return value.replace(jaxpr=substituted(value.jaxpr, substitute))
+        if isinstance(value, tuple) and any(isinstance(part, (core.Jaxpr, core.ClosedJaxpr)) for part in value):
+            return getattr(value, "_make", tuple)(map(inside, value))
+        return value
+
+    def replaced(step: Any) -> Any:
+        if (function := substitute(step)) is None:
+            return step.replace(params={name: inside(value) for name, value in step.params.items()})
+        (call,) = jax.make_jaxpr(jax.jit(function))(*(example(atom) for atom in step.invars)).eqns
+        return call.replace(invars=step.invars, outvars=step.outvars)
+
+    return jaxpr.replace(eqns=list(map(replaced, jaxpr.eqns)))
+
+
+def example(atom: Any) -> jax.ShapeDtypeStruct:
+    """Return a stand-in for a variable, to trace with."""
+    return jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype, weak_type=atom.aval.weak_type)
 
 
 def called_by(step: Any) -> Any:
@@ -49,3 +76,11 @@ def excerpt(jaxpr: Any, steps: Sequence[Any]) -> Any:
     inputs = dict.fromkeys(variable for step in steps for variable in variables(step.invars) if variable not in made)
     debug_info = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
     return core.Jaxpr([], list(inputs), [v for v in made if v in wanted], list(steps), jaxpr.effects, debug_info)
+
+
+def alone(step: Any) -> Any:
+    """Return one step as a program of all its inputs, literals included."""
+    inputs = [core.Var(atom.aval) for atom in step.invars]
+    outputs = [core.Var(variable.aval) for variable in step.outvars]
+    debug_info = core.DebugInfo("jaxecon", step.primitive.name, None, None)
+    return core.Jaxpr([], inputs, outputs, [step.replace(invars=inputs, outvars=outputs)], step.effects, debug_info)

@@ -37,7 +37,7 @@ def _distributions(study: Study, ax: Any, term: str, truth: Any) -> Any:
         found = [(name, draws) for name, draws in performance.estimators(result) if term in draws.terms]
         for name, draws in found:
             j = list(draws.terms).index(term)
-            values = draws.estimate[draws.converged[:, j] & np.isfinite(draws.estimate[:, j]), j]
+            values = draws.estimate[draws.usable[:, j] & np.isfinite(draws.estimate[:, j]), j]
             samples.append((", ".join(filter(None, [name * (len(found) > 1), describe(point)])), values))
             truths.add(performance.true_values(truth, point, name, draws)[j])
     for name, values in samples:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxecon.errors import InputError, listing
+from jaxecon.errors import InputError, Status, listing
 from jaxecon.results.estimates import Inference, check_level
 from jaxecon.results.test import Test
 
@@ -32,6 +32,8 @@ class Draws(NamedTuple):
     terms: Sequence[str]
     estimate: np.ndarray
     converged: np.ndarray
+    usable: np.ndarray
+    left_out: np.ndarray  # by a lasso, which makes the estimate zero
     source: Any
 
     def read(self, name: str) -> np.ndarray | None:
@@ -60,9 +62,13 @@ def _draws_of(node: Any) -> Draws:
     if named and len(inner) == 1 and "tau" in getattr(node, "facts", ()):
         prefixes = [f"[tau={tau:g}]" for tau in np.asarray(node.tau)[0]]
     terms = [f"{prefix} {name}".strip() for prefix in prefixes for name in (node.names if named else [""])]
-    converged = np.asarray(getattr(node, "converged", True))
-    converged = np.broadcast_to(converged[..., None] if named else converged, values.shape)
-    return Draws(terms, values.reshape(len(values), -1), converged.reshape(len(values), -1), node)
+    status = np.asarray(getattr(node, "status", Status.OK))
+    status = np.broadcast_to(status[..., None] if named else status, values.shape)
+    left_out = np.broadcast_to(~np.asarray(getattr(node, "facts", {}).get("selected", True)), values.shape)
+    values = np.where(left_out, 0, values)
+    usable = np.isin(status, [Status.OK, Status.SEPARATED]) & (np.isfinite(values) if named else ~np.isnan(values))
+    parts = (values, status == Status.OK, usable, left_out)
+    return Draws(terms, *(part.reshape(len(values), -1) for part in parts), node)  # type: ignore[call-arg]
 
 
 def true_values(truth: Any, point: dict[str, Any], estimator: str, draws: Draws) -> np.ndarray:
@@ -113,18 +119,18 @@ def _rows(draws: Draws, truth: np.ndarray, level: float) -> Iterator[dict[str, A
     se, pvalue = draws.read("se"), draws.read("pvalue")
     limits = None if se is None else np.asarray(draws.source.confint(level)).reshape(*se.shape, 2)
     for j, term in enumerate(draws.terms):
-        usable = draws.converged[:, j] & ~np.isnan(draws.estimate[:, j])
+        usable = with_se = draws.usable[:, j]
         with np.errstate(invalid="ignore"):
             found = _measures(draws.estimate[usable, j], truth[j])
-        with_se = usable if se is None else usable & ~np.isnan(se[:, j])
         if se is not None and limits is not None:
+            with_se = usable & ~np.isnan(se[:, j]) & ~np.isnan(limits[:, j]).any(1)
             found["mean_se"] = _mean(se[with_se, j])
             if not np.isnan(truth[j]):
-                found["coverage"] = _mean(
-                    1.0 * ((limits[with_se, j, 0] <= truth[j]) & (truth[j] <= limits[with_se, j, 1]))
-                )
+                lower, upper = limits[with_se, j].T
+                found["coverage"] = _mean(1.0 * ((lower <= truth[j]) & (truth[j] <= upper)))
         if pvalue is not None:
-            found["rejection"] = _mean(1.0 * (pvalue[usable & ~np.isnan(pvalue[:, j]), j] < round(1 - level, 12)))
+            tested = usable & (~np.isnan(pvalue[:, j]) | draws.left_out[:, j])
+            found["rejection"] = _mean(1.0 * (pvalue[tested, j] < round(1 - level, 12)))
         row: dict[str, Any] = {"term": term, "truth": truth[j]}
         for name in MEASURES:
             row[name], row[f"{name}_mcse"] = found.get(name, (math.nan, math.nan))

@@ -1,12 +1,14 @@
 """Share a study among the processes that `jax.distributed.initialize()` has joined."""
 
-import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxecon.errors import InputError
+from jaxecon.numerics.staging import Staged
+from jaxecon.simulation.fingerprint import Fingerprint
 
 _MAX_STRIPE = 2**16
 
@@ -27,11 +29,13 @@ def _gather(own: np.ndarray) -> np.ndarray:
     return np.asarray(multihost_utils.process_allgather(own))
 
 
-def require_agreement(description: str) -> None:
-    """Refuse to combine processes that were asked for different studies."""
+def require_agreement(reps: int, seed: int, points: Sequence[tuple[Staged, dict[str, Any]]]) -> None:
+    """Refuse to combine processes that were asked for different studies. Their constants may differ by rounding."""
     if jax.process_count() > 1:
-        digests = _gather(np.frombuffer(hashlib.sha256(description.encode()).digest(), np.uint8))
-        if (digests != digests[0]).any():
+        own = Fingerprint.of([reps, seed, *([f.program.jaxpr, f.constants, [*reals.values()]] for f, reals in points)])
+        outlines = _gather(np.frombuffer(own.outline.encode(), np.uint8))
+        sketches = _gather(np.array(own.sketch).view(np.uint8)).view(float)
+        if (outlines != outlines[0]).any() or not all(map(own.is_near, sketches)):
             raise InputError("Every process must call simulate with the same experiment, reps, grid and seed.")
 
 

@@ -3,25 +3,24 @@
 import collections
 import contextlib
 import functools
-import inspect
-import itertools
 import math
-import numbers
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-import jax
 import numpy as np
 import psutil
 
 from jaxecon.engine.batching import Deliver, allocate, replicate, store
-from jaxecon.errors import InputError, listing, whole_number
-from jaxecon.numerics.precision import real
-from jaxecon.numerics.staging import Staged, stage
+from jaxecon.errors import InputError, whole_number
+from jaxecon.numerics.staging import Staged
+from jaxecon.random import read_key
 from jaxecon.simulation import processes
-from jaxecon.simulation.checkpoint import Checkpoint, refusal
+from jaxecon.simulation.checkpoint import Refusal, Resumption, origins_of, resume
+from jaxecon.simulation.experiment import Grid, stage_points
+from jaxecon.simulation.fingerprint import Match, source_hash
 from jaxecon.simulation.study import Study
 
 MAX_REPS = 2**32 - 2**20  # a replication's number is folded into its key as 32 bits
@@ -55,82 +54,94 @@ def simulate(
     if reps > MAX_REPS or seed >= 2**63:
         raise InputError(f"reps must be at most {MAX_REPS:,}, and seed below 2**63.")
     size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
-    points, traced = _points(grid)
-    seed_key = jax.random.key(seed)
-    staged = _stage_points(experiment, seed_key, points, traced)
+    axes, seed_key = Grid.read(grid), read_key(seed)
+    sources = [] if checkpoint is None else axes.for_each_shape(functools.partial(source_hash, experiment))
+    staged = stage_points(experiment, seed_key, axes)
     _check_room([function for function, _ in staged], reps)
-
-    programs = [function.program.digest * function.program.portable for function, _ in staged]
-    processes.require_agreement(repr((reps, seed, programs, [_reals(point, sorted(traced)) for point in points])))
-    folder = None if checkpoint is None else Checkpoint.open(checkpoint, seed, points, staged)
+    processes.require_agreement(reps, seed, [(f, axes.reals(p)) for p, (f, _) in zip(axes.points, staged, strict=True)])
+    held: Sequence[Resumption | None] = [None] * len(staged)
+    if checkpoint is not None:
+        held = resume(Path(checkpoint), axes.points, origins_of(seed, axes.points, staged, sources))
     runs = [
-        _Run(number, function, seed_key, _reals(point, traced), size, allocate(function, reps), folder)
-        for number, (point, (function, _)) in enumerate(zip(points, staged, strict=True))
+        _Run(function, seed_key, axes.reals(point), size, reps, own)
+        for point, (function, _), own in zip(axes.points, staged, held, strict=True)
     ]
-    missing = [run.restore() & processes.own_share(reps) for run in runs]
-    with _progress_bar(sum(map(np.count_nonzero, missing)), progress) as advance:
-        for run, wanted in zip(runs, missing, strict=True):
-            run.complete(wanted, advance)
+    _finish(runs, progress)
+    draws = (structure.unflatten(run.results) for run, (_, structure) in zip(runs, staged, strict=True))
+    return Study(tuple(axes.points), tuple(draws), reps, seed)
+
+
+def _finish(runs: list["_Run"], progress: bool | None) -> None:
+    """Make sure of all that is stored, and only then add to it."""
+    for run in runs:
+        run.replay_some()
+    share = processes.own_share(len(runs[0].done))
+    with _progress_bar(sum(np.count_nonzero(share & ~run.done) for run in runs), progress) as advance:
+        try:
+            for run in runs:
+                run.complete(share & run.unproven, advance, run.compare)
+        except Refusal:
+            for path in (path for run in runs for path in run.written):
+                path.unlink()
+            raise
+        for run in runs:
+            run.complete(share & ~run.done & ~run.unproven, advance)
     for run in runs:
         processes.exchange(run.results)
-    draws = (structure.unflatten(run.results) for run, (_, structure) in zip(runs, staged, strict=True))
-    return Study(tuple(points), tuple(draws), reps, seed)
 
 
-class _Run(NamedTuple):
+class _Run:
     """The work at one grid point."""
 
-    number: int
-    function: Staged
-    seed_key: Any
-    arguments: dict[str, Any]
-    batch_size: int | None
-    results: list[np.ndarray]
-    folder: Checkpoint | None
+    def __init__(
+        self,
+        function: Staged,
+        seed_key: Any,
+        arguments: dict[str, Any],
+        batch_size: int | None,
+        reps: int,
+        held: Resumption | None,
+    ) -> None:
+        self.start = functools.partial(replicate, function, seed_key, arguments, batch_size=batch_size)
+        self.held, self.written = held, list[Path]()
+        self.done = self.unproven = np.zeros(reps, bool)
+        self.stored, found = ([], self.done) if held is None else held.stored.read(reps)
+        if held is None or held.match == Match.UNKNOWN:
+            self.results, self.unproven = allocate(function, reps), found
+        else:
+            self.results, self.done = self.stored, found
 
     def _replicate(self, wanted: np.ndarray, deliver: Deliver) -> Any:
         edges = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).tolist()
         spans = [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
-        return contextlib.closing(
-            replicate(self.function, self.seed_key, self.arguments, spans, self.batch_size, deliver)
-        )
+        return contextlib.closing(self.start(spans, deliver=deliver))
 
-    def restore(self) -> np.ndarray:
-        """Load what is saved, and mark what is left to do."""
-        if self.folder is None:
-            return np.ones(len(self.results[0]), bool)
-        done = self.folder.restore(self.number, self.results)
-        if not self.folder.proven and done.any():
-            self._replay(done & (np.cumsum(done) <= _REPLAYED), self.folder)
-        return ~done
+    def compare(self, span: range, values: list[np.ndarray]) -> None:
+        assert self.held is not None
+        self.held.compare(self.stored, span, values)
 
-    def _replay(self, wanted: np.ndarray, folder: Checkpoint) -> None:
-        """Recognize the experiment by its results, where another version or a callback hides its fingerprint."""
+    def replay_some(self) -> None:
+        """Check the first stored replications, unless the fingerprint leaves no doubt."""
+        stored = self.done | self.unproven
+        if self.held is not None and self.held.match != Match.SAME and stored.any():
+            with self._replicate(stored & (np.cumsum(stored) <= _REPLAYED), self.compare) as running:
+                collections.deque(running, 0)
 
-        def compare(span: range, values: list[np.ndarray]) -> None:
-            for result, value in zip(self.results, values, strict=True):
-                saved = result[span.start : span.stop]
-                scale = np.abs(saved[np.isfinite(saved)].astype(float)).max(initial=0)
-                # Iteration counts may differ with rounding.
-                if saved.dtype != np.int32 and not np.allclose(value, saved, 1e-6, 1e-9 * scale, equal_nan=True):
-                    raise refusal(folder.folder, "experiment")
-
-        with self._replicate(wanted, compare) as running:
-            collections.deque(running, 0)
-
-    def complete(self, wanted: np.ndarray, advance: Callable[[int], Any]) -> None:
+    def complete(self, wanted: np.ndarray, advance: Callable[[int], Any], check: Deliver | None = None) -> None:
         """Run the wanted replications, saving them every few seconds and however the run ends."""
         arrived: collections.deque[range] = collections.deque()
         unsaved: list[range] = []
 
         def deliver(span: range, values: list[np.ndarray]) -> None:
+            if check is not None:
+                check(span, values)
             store(self.results, span, values)
             arrived.append(span)
 
         def save() -> None:
             spans, unsaved[:] = unsaved[:], []
-            if self.folder is not None and spans:
-                self.folder.save(self.number, spans, self.results)
+            if self.held is not None and spans:
+                self.written.append(self.held.save(spans, self.results))
 
         if not wanted.any():
             return
@@ -147,68 +158,6 @@ class _Run(NamedTuple):
                         saved_at = now
         finally:
             save()
-
-
-def _points(grid: Any) -> tuple[list[dict[str, Any]], frozenset[str]]:
-    """Return every combination of the grid's values, and the names of the real-valued variables."""
-    if grid is not None and not isinstance(grid, Mapping):
-        raise InputError("grid must be a dict from argument names to lists of values.")
-    axes = {}
-    for name, values in (grid or {}).items():
-        if isinstance(values, (str, Mapping)) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
-            raise InputError(f"grid[{name!r}] must be a list of values.")
-        axes[name] = [v.item() if getattr(v, "ndim", 1) == 0 else v for v in values]
-        if not axes[name]:
-            raise InputError(f"grid[{name!r}] is empty.")
-
-    def is_real(values: list[Any]) -> bool:
-        numeric = all(isinstance(v, numbers.Real) and not isinstance(v, bool) for v in values)
-        return numeric and any(isinstance(v, float) for v in values)
-
-    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    return points, frozenset(name for name, values in axes.items() if is_real(values))
-
-
-def _reals(point: dict[str, Any], traced: Iterable[str]) -> dict[str, Any]:
-    return {name: np.asarray(point[name], real()) for name in traced}
-
-
-def _stage_points(
-    experiment: Callable[..., Any], key: Any, points: list[dict[str, Any]], traced: frozenset[str]
-) -> list[tuple[Staged, Any]]:
-    """Trace once for each combination of static values. Tracing on every call is what notices a changed global."""
-    try:
-        inspect.signature(experiment).bind(key, **points[0])
-    except TypeError as error:
-        raise InputError(f"The experiment must take a key and then the grid's variables: {error}.") from error
-    known: dict[tuple[int, ...], tuple[Staged, Any]] = {}
-    staged = []
-    for point in points:
-        fixed = {name: value for name, value in point.items() if name not in traced}
-        identity = tuple(map(id, fixed.values()))
-        if identity not in known:
-            known[identity] = _stage(functools.partial(experiment, **fixed), key, _reals(point, traced))
-        staged.append(known[identity])
-    return staged
-
-
-def _stage(experiment: Callable[..., Any], key: Any, reals: dict[str, Any]) -> tuple[Staged, Any]:
-    legacy_state = np.random.get_state()[1:3]  # type: ignore[index]
-    try:
-        function, shapes = stage(lambda key, reals: experiment(key, **reals), key, reals)
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
-        also = f", and so are the real-valued grid variables ({listing(reals)})" if reals else ""
-        raise InputError(
-            f"The experiment needs the value of a traced array. Its random draws are traced{also}: "
-            "use jax.numpy and jnp.where on them, not NumPy or `if`."
-        ) from error
-    if not jax.tree.leaves(shapes):
-        raise InputError("The experiment returns no arrays.")
-    if not all(map(np.array_equal, legacy_state, np.random.get_state()[1:3])):  # type: ignore[index]
-        raise InputError(
-            "The experiment draws from numpy.random, which would give every replication the same draw. Use its key."
-        )
-    return function, jax.tree.structure(shapes)
 
 
 def _check_room(functions: list[Staged], reps: int) -> None:

@@ -4,11 +4,11 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxecon.engine.batching import replication_key
 from jaxecon.errors import InputError, listing
+from jaxecon.random import read_key
 from jaxecon.results.display import report
 from jaxecon.simulation import performance
 
@@ -45,14 +45,14 @@ class Study:
 
     def key(self, index: Any) -> Any:
         """Return the key that replication `index` got, with which it can be replayed."""
-        return replication_key(jax.random.key(self.seed), index)
+        return replication_key(read_key(self.seed), index)
 
     def performance(self, truth: Any = None, level: float = 0.95) -> Any:
         """Return a pandas frame of bias, spread, coverage and rejection rates, with Monte Carlo standard errors.
 
         `truth` is a vector, a dict by estimator or by term, or a function of the grid's variables that returns one.
-        Intervals are at `level` and tests at `1 - level`. Replications that did not converge are counted under
-        `failed` and left out.
+        Intervals are at `level` and tests at `1 - level`. Every finite estimate of a fit that is `OK` or `SEPARATED`
+        counts, and the rest are `failed`.
         """
         return performance.table(self.points, self.results, truth, level)
 

@@ -8,10 +8,10 @@ normal. Lawson and Hanson's active set method finds it exactly.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxecon.numerics.control import ratio, select, while_loop
-from jaxecon.numerics.parallel import lane_by_lane
+from jaxecon.numerics.factorizations import qr, solve_upper
 from jaxecon.numerics.precision import tolerance
 
 
@@ -59,10 +59,10 @@ def _project(state: _State, total: Array) -> tuple[Array, Array]:
     """Return the multipliers that shorten `total` most, signs aside, and what is then left of it."""
     size = len(total)
     stacked = jnp.concatenate([state.held * state.used, jnp.diag(1.0 * ~state.used)])
-    q, r = lane_by_lane(lambda matrix: tuple(jnp.linalg.qr(matrix)))(stacked)
+    q, r = qr(stacked)
     q = q[:size]
     left = total - q @ (total @ q)
-    target = lax.linalg.triangular_solve(r, -(total @ q)[:, None], left_side=True)[:, 0]
+    target = solve_upper(r, -(total @ q))
     return target * state.used, left - q @ (left @ q)
 
 

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxecon.errors import Status
-from jaxecon.numerics.control import shadow, variation, while_loop
-from jaxecon.numerics.linalg import inverse
+from jaxecon.numerics.control import tie, while_loop
+from jaxecon.numerics.derivatives import Along, frozen, with_rule
+from jaxecon.numerics.factorizations import square_inverse
+from jaxecon.numerics.linalg import complete
 
 RUNNING = -1
 _MAX_REJECTIONS = 60
@@ -60,23 +62,22 @@ def drive(advance: Callable[[Any], Step], state: Any, max_iter: Array | int, act
 
 
 def implicit(
-    gradient: Callable[[Array], Array],
-    solution: Array,
-    free: Array,
-    solve: Callable[..., Array] | None = None,
+    equations: Callable[..., Array], solution: Array, free: Array, *args: Any, solve: Callable[..., Array] | None = None
 ) -> Array:
-    """Give a root of `gradient` its derivatives in whatever `gradient` closes over.
+    """Give a root of `equations(theta, *args)` its derivatives in `args`. Only the `free` coordinates move.
 
-    `solve(hessian_times, vector)` replaces the dense solve on the `free` coordinates.
+    `solve(jacobian_times, vector, free)` replaces the dense solve.
     """
-    solution = lax.stop_gradient(solution)
 
-    def dense(hessian_times: Callable[[Array], Array], vector: Array) -> Array:
-        return inverse(jax.jacfwd(hessian_times)(solution), free) @ vector
+    def rule(root: Array, along: Along, free: Array, *args: Any) -> Array:
+        push = along(lambda _, *moved: equations(root, *moved))
+        return -(solve or _dense_solve)(jax.linearize(lambda theta: equations(theta, *args), root)[1], push, free)
 
-    def stay(gradient: Callable[[Array], Array], known: Array) -> Array:
-        # A Newton step of length zero, whose derivative stands in where JAX drops the rule (see `shadow`).
-        value, hessian_times = jax.linearize(gradient, known)
-        return known - (solve or dense)(hessian_times, variation(value))
+    return with_rule(frozen(solution), rule, free, *args)
 
-    return shadow(solution, lax.custom_root(gradient, solution, stay, solve or dense))
+
+def _dense_solve(jacobian_times: Callable[[Array], Array], vector: Array, free: Array) -> Array:
+    jacobian = jax.vmap(jacobian_times, 0, 1)(tie(jnp.eye(len(free), dtype=vector.dtype), (vector, free)))
+    scale = frozen(lax.rsqrt(jnp.where(free, jnp.abs(jnp.diagonal(jacobian)), 1)))
+    inverse = square_inverse(complete(jacobian * scale * scale[:, None], free)) * free * free[:, None]
+    return scale * (inverse @ (scale * jnp.where(free, vector, 0)))

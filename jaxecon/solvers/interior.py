@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxecon.numerics.control import rarely, ratio, tie, while_loop
+from jaxecon.numerics.factorizations import square_inverse
 from jaxecon.numerics.linalg import column_pairs, complete, gram, inverse
 from jaxecon.numerics.precision import tolerance
 from jaxecon.numerics.selection import compress
@@ -200,7 +201,7 @@ def basis_in_window(program: Program, tau: Array, window: Window, active: Array 
     # A rare dummy may have no row in the window, and then any row that has it must do.
     basis = window.rows[choose_basis(design[:, window.rows], claims, pinned)]
     equations = jnp.where(pinned[:, None], program.constraints, ratio(design[:, basis], lengths[basis]).T)
-    singular = ~(jnp.abs(jnp.linalg.inv(equations)).max() < 1 / tolerance(1e-9)) | ~jnp.all(live[basis] | pinned)
+    singular = ~(jnp.abs(square_inverse(equations)).max() < 1 / tolerance(1e-9)) | ~jnp.all(live[basis] | pinned)
 
     def from_all_rows(_: None) -> Array:
         # A mass of ties can leave the window empty, and all its claims zero.

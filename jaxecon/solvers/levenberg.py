@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxecon.numerics.control import select
+from jaxecon.numerics.factorizations import qr_factor, solve_upper
 from jaxecon.numerics.precision import epsilon, tolerance
 from jaxecon.solvers.driver import Run, Step, drive
 
@@ -38,8 +39,8 @@ def levenberg_marquardt(
     identity = jnp.eye(size, size + 1, dtype=start.dtype)
 
     def damped_step(state: _State) -> Array:
-        stacked = jnp.linalg.qr(jnp.concatenate([state.factor[:size], jnp.sqrt(state.damping) * identity]), mode="r")
-        return -lax.linalg.triangular_solve(stacked[:size, :size], stacked[:size, size:], left_side=True)[:, 0]
+        stacked = qr_factor(jnp.concatenate([state.factor[:size], jnp.sqrt(state.damping) * identity]))
+        return -solve_upper(stacked[:size, :size], stacked[:size, size])
 
     def advance(state: _State) -> Step:
         opening = jnp.isinf(state.value)

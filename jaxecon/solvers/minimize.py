@@ -9,8 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxecon.errors import InputError, choose, whole_number
-from jaxecon.numerics.linalg import complete, inverse_root
+from jaxecon.numerics.derivatives import with_tangents_of
+from jaxecon.numerics.factorizations import inverse_root
+from jaxecon.numerics.linalg import complete, inverse
 from jaxecon.numerics.precision import tolerance
+from jaxecon.solvers.driver import implicit
 from jaxecon.solvers.lbfgs import lbfgs
 from jaxecon.solvers.newton import Local, Minimum, newton
 
@@ -87,3 +90,13 @@ def minimize(
     budget = options.max_iter - spent
     found = newton(objective.newton, start, free, options.tol, budget, convex=convex, guarded=guarded, active=active)
     return found._replace(n_iter=found.n_iter + spent)
+
+
+def attach_derivatives(
+    objective: Callable[..., Objective], theta: Array, value: Array, hessian: Array, keep: Array, *args: Any
+) -> tuple[Array, Array, Array]:
+    """Return the minimizer, value and inverse Hessian of `objective(*args)`, differentiable in `args`."""
+    theta = implicit(lambda theta, *args: objective(*args).first_order(theta)[1], theta, keep, *args)
+    value = with_tangents_of(value, lambda theta, *args: objective(*args).value(theta), theta, *args)
+    hessian = with_tangents_of(hessian, lambda theta, *args: objective(*args).newton(theta).hessian, theta, *args)
+    return theta, value, inverse(hessian, keep)

@@ -8,8 +8,7 @@ from jax import Array
 
 from jaxecon.errors import Status
 from jaxecon.numerics.control import rarely, ratio, select
-from jaxecon.numerics.linalg import complete, inflation, inverse, spectral
-from jaxecon.numerics.parallel import lane_by_lane
+from jaxecon.numerics.linalg import absolute_inverse, complete, inflation, inverse
 from jaxecon.numerics.precision import epsilon, tolerance
 from jaxecon.solvers.driver import Step, drive
 
@@ -79,7 +78,7 @@ def newton(
         metric = inverse(hessian)
         definite = jnp.isfinite(metric.sum())
         if not convex:
-            metric = rarely(accepted & ~definite, lane_by_lane(_descent_metric), hessian, metric)
+            metric = rarely(accepted & ~definite, _descent_metric, hessian, metric)
         direction = -metric @ jnp.where(free, local.gradient, 0)
         decrement = -direction @ local.gradient
 
@@ -91,7 +90,8 @@ def newton(
 
         length = jnp.ones_like(decrement)
         if guarded and not convex:  # near an inflection the step is vast, and could land on a plateau
-            length = jnp.minimum(jnp.sqrt(ratio(4 * (local.unit + decrement), first_curvature @ direction**2)), 1)
+            room = 4 * (local.unit + decrement) + first_curvature @ (theta - start) ** 2 / 4
+            length = jnp.minimum(jnp.sqrt(ratio(room, first_curvature @ direction**2)), 1)
         moved = _State(
             theta,
             local.value,
@@ -132,4 +132,4 @@ def _descent_metric(hessian: Array) -> Array:
     size = jnp.sqrt(jnp.abs(jnp.diagonal(hessian)))
     scale = jnp.where(size > 0, ratio(1, size), 1)
     scale = jnp.outer(scale, scale)
-    return scale * spectral(lambda values: 1 / jnp.maximum(jnp.abs(values), tolerance(1e-8)), hessian * scale)
+    return scale * absolute_inverse(hessian * scale)

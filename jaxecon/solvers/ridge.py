@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxecon.numerics.control import ratio
-from jaxecon.numerics.linalg import complete, inverse_root
+from jaxecon.numerics.factorizations import eigh, inverse_root
+from jaxecon.numerics.linalg import complete
 from jaxecon.numerics.precision import tolerance
 
 
@@ -23,7 +24,7 @@ class Pencil(NamedTuple):
         multiple = jnp.exp(-ratio(jnp.log(jnp.where(factors > 0, factors, 1)).sum(), (factors > 0).sum()))
         both = gram + jnp.diag(multiple * factors + tolerance(1e-13) * jnp.diagonal(gram) * (factors == 0))
         root = inverse_root(complete(both, usable)) * usable
-        vectors = root @ jnp.linalg.eigh((root.T * (multiple * factors)) @ root)[1]
+        vectors = root @ eigh((root.T * (multiple * factors)) @ root)[1]
         return Pencil(vectors, ((gram @ vectors) * vectors).sum(0), factors @ jnp.square(vectors))
 
     def gains(self, lams: Array) -> Array:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxecon.numerics.control import ratio, tie, when, while_loop
+from jaxecon.numerics.factorizations import square_inverse
 from jaxecon.numerics.precision import epsilon, tolerance
 from jaxecon.numerics.selection import first_true, weighted_quantile
 
@@ -56,7 +57,7 @@ def visit(program: Program, tau: Array, basis: Array) -> Vertex:
     design, y, weights, lengths, pinned, constraints, targets = program
     equations = jnp.where(pinned[:, None], constraints, design[:, basis].T)
     sides = jnp.where(pinned, targets, y[basis])
-    inverse = jnp.linalg.inv(equations)
+    inverse = square_inverse(equations)
     theta = inverse @ sides
     theta += inverse @ (sides - equations @ theta)
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import jaxecon as je
-from jaxecon.simulation.checkpoint import FORMAT
+from jaxecon.simulation.storage import FORMAT
 
 
 def experiment(key, n):
