@@ -4,11 +4,12 @@ from jaxecon import datasets, losses, plots, random
 from jaxecon.covariance.cluster import Cluster
 from jaxecon.covariance.hac import HAC
 from jaxecon.errors import EstimationWarning, InputError, Status
-from jaxecon.inference.binary import andrews, classification, hosmer_lemeshow, odds_ratios, outcome_summary, roc
+from jaxecon.inference.binary import andrews, classification, hosmer_lemeshow, outcome_summary, roc
 from jaxecon.inference.bootstrap import bootstrap
 from jaxecon.inference.hypotheses import delta, lr_test, score_test, wald
 from jaxecon.inference.margins import margins
 from jaxecon.inference.quantile import across_taus, equal_slopes
+from jaxecon.inference.ratios import odds_ratios, rate_ratios
 from jaxecon.inference.residual_tests import (
     breusch_godfrey,
     breusch_pagan,
@@ -95,6 +96,7 @@ __all__ = [
     "probit",
     "quantile",
     "random",
+    "rate_ratios",
     "reset",
     "ridge",
     "roc",

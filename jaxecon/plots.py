@@ -1,14 +1,17 @@
 """Plots beyond a result's own `.plot()`. Each takes `ax=` and returns the axes."""
 
+import numbers
 from typing import Any
 
 import numpy as np
 
 from jaxecon import losses as loss_functions
+from jaxecon.data.names import show_all
 from jaxecon.engine.derived import require_fit
-from jaxecon.engine.scenarios import Scenarios, show
+from jaxecon.engine.scenarios import Scenarios
 from jaxecon.errors import InputError
 from jaxecon.inference import binary
+from jaxecon.inference.levels import by_level
 from jaxecon.inference.margins import margins
 from jaxecon.report.figures import GUIDE, axes, label, literal, positions
 from jaxecon.results.estimates import Estimates
@@ -17,9 +20,32 @@ from jaxecon.results.fit import Fit
 _MAX_CURVES = 12
 
 
-def coefficients(result: Any, ax: Any = None, *, terms: Any = None, level: float = 0.95) -> Any:
+def coefficients(result: Any, ax: Any = None, **options: Any) -> Any:
     """Plot a fit's coefficients, or any estimates such as effects, with their intervals."""
-    return result.plot(ax, terms=terms, level=level)
+    return result.plot(ax, **options)
+
+
+def levels(fit: Fit, factor: str, ax: Any = None, *, level: float = 0.95) -> Any:
+    """Plot a factor's coefficients along the horizontal axis, with its base level at zero: an event study.
+
+    `factor` is a variable, or a term such as `"C(rel):treated"` if the variable is in several.
+    """
+    require_fit(fit, "levels")
+    if np.ndim(fit.coef) > 1:
+        raise InputError("A plot shows one result. Index the batch first.")
+    found = by_level(fit, factor)
+    numeric = all(isinstance(value, numbers.Real) for value in found.levels)
+    order = np.argsort(found.levels) if numeric else np.arange(len(found.levels))
+    places = np.asarray(found.levels)[order] if numeric else order
+    coef, limits = np.asarray(found.estimates.coef)[order], np.asarray(found.estimates.confint(level))[order]
+    ax, fixed = axes(ax), np.asarray(found.estimates.se)[order] == 0
+    color = ax.plot(places, coef, "o")[0].get_color()
+    ax.vlines(places, *limits.T, color=color)
+    ax.plot(places[fixed], coef[fixed], "o", color=color, markerfacecolor="white")
+    ax.axhline(0, **GUIDE)
+    if not numeric or len(places) <= 15:
+        ax.set_xticks(places, [literal(found.estimates.names[j]) for j in order])
+    return label(ax, found.variable, f"Estimate and {100 * level:g}% interval", f"{fit.info.title}: {fit.info.outcome}")
 
 
 def individual_effects(effects: Fit | Estimates, variable: str, ax: Any = None) -> Any:
@@ -56,9 +82,9 @@ def curves(fit: Fit, x: str, by: str | None = None, ax: Any = None, *, at: Any =
     def values(name: str, argument: str, most: int) -> list[Any]:
         if name in at:
             return list(np.ravel(at.pop(name)))
-        levels = scenarios.levels(scenarios.require(name, argument))
-        distinct = levels or list(np.unique(scenarios.values(name)))
-        if argument == "x" and levels is None:
+        known = scenarios.levels(scenarios.require(name, argument))
+        distinct = known or list(np.unique(scenarios.observed(name).data))
+        if argument == "x" and known is None:
             return list(np.linspace(distinct[0], distinct[-1], 101))
         if len(distinct) > most:
             raise InputError(f"{name} has {len(distinct)} values. Choose some with at={{{name!r}: [...]}}.")
@@ -73,7 +99,7 @@ def curves(fit: Fit, x: str, by: str | None = None, ax: Any = None, *, at: Any =
     mean, limits = np.asarray(found.coef).reshape(shape), np.asarray(found.confint(level)).reshape(*shape, 2)
     ax, places = axes(ax), [literal(v) if isinstance(v, str) else v for v in along]
     for (g, o), _ in np.ndenumerate(mean[:, 0]):
-        name = ", ".join(filter(None, ["" if by is None else show(groups[g]), outcomes[o]]))
+        name = ", ".join(filter(None, ["" if by is None else show_all(groups)[g], outcomes[o]]))
         line = ax.plot(places, mean[g, :, o], label=literal(name))[0]
         ax.fill_between(places, *limits[g, :, o].T, color=line.get_color(), alpha=0.15, linewidth=0)
     probability = fit.info.title in binary.BINARY

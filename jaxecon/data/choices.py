@@ -80,7 +80,7 @@ class ChoiceSets(NamedTuple):
                 notes = (f"Left out {empty:,} group{'s' * (empty > 1)} in which nothing was chosen.",)  # type: ignore[assignment]
         groups.vectors["freq_weights"] = groups.vectors.get("freq_weights", 1.0) * (count != 0)
 
-        design = sample.layout.unpack(sample.designs[0])[1:]
+        design = sample.layout.unpack(sample.exact_designs(sample.layout.pack(sample.total_weights()))[0])[1:]
         first = design[:, None, self.members[0]]
         # Only differences matter. Taking them here makes a column that is constant within groups exactly zero.
         differences = (self.spread(design, first) - first).swapaxes(0, 1)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxecon.data import columns
+from jaxecon.data.names import show, show_all
 from jaxecon.data.sample import Sample
 from jaxecon.errors import InputError, listing, whole_number
 from jaxecon.numerics.control import is_traced
@@ -62,7 +63,7 @@ def levelled(sample: Sample, levels: Any, ordered: bool) -> tuple[Any, tuple[str
             raise InputError(
                 f"The outcome {name} is traced, so it must be codes from 0 and needs levels=, their count."
             )
-        return y, tuple(map(_level_name, levels))
+        return y, show_all(levels, 15)
     import pandas as pd
 
     if columns.is_labels(y):
@@ -79,10 +80,6 @@ def levelled(sample: Sample, levels: Any, ordered: bool) -> tuple[Any, tuple[str
     if not 2 <= len(levels) <= MAX_LEVELS:
         raise InputError(f"The outcome {name} has {len(levels):,} levels, and must have from 2 to {MAX_LEVELS}.")
     if len(set(levels)) < len(levels) or set(levels) != set(present):
-        odd = listing(map(_level_name, set(levels) ^ set(present))) or "a repeated level"
+        odd = listing(map(show, set(levels) ^ set(present))) or "a repeated level"
         raise InputError(f"levels must list each value of {name} once, and no other, but they differ by {odd}.")
-    return np.maximum(pd.Index(levels).get_indexer(y), 0).astype(np.float64), tuple(map(_level_name, levels))
-
-
-def _level_name(level: Any) -> str:
-    return f"{level:.15g}" if isinstance(level, float) else str(level)
+    return np.maximum(pd.Index(levels).get_indexer(y), 0).astype(np.float64), show_all(levels, 15)

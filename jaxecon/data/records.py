@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxecon.data import columns
 from jaxecon.data.layout import Layout
-from jaxecon.data.sample import PerRow, Sample, check_vectors
+from jaxecon.data.sample import PerRow, Sample, check_vectors, read_vectors
 from jaxecon.data.table import Table, is_table
 from jaxecon.errors import InputError
 from jaxecon.numerics.control import is_traced, namespace
@@ -22,9 +22,10 @@ def read_array(values: Any, name: str, table: Table, finite: bool = True, labels
     """
     if isinstance(values, Mapping):
         return {key: read_array(value, f"{name}[{key!r}]", table, finite) for key, value in values.items()}
-    values = table.reindexed(values, name)
-    if is_table(values):
-        frame = Table(values)
+    one_row = labels is not None and Table.is_one_row(values, labels)
+    values = values if one_row else table.reindexed(values, name)
+    if one_row or is_table(values):
+        frame = Table.of_new(values, labels) if labels else Table(values)
         array = np.stack(
             [read_array(frame.column(c), f"Column {c!r}", Table(), finite) for c in labels or frame.names], 1
         )
@@ -54,13 +55,12 @@ def read_records(
     table = Table(data[0]) if is_table(data[0]) else Table()
     arrays = tuple(read_array(values, name, table) for values, name in zip(data, names, strict=True))
     given = {name: argument for name, argument in per_row.items() if argument.value is not None}
-    vectors = {name: argument.read(table, name) for name, argument in given.items()}
-    vectors = {name: v.copy() if isinstance(v, np.ndarray) else v for name, v in vectors.items()}
+    vectors = read_vectors(given, table)
     sample = Sample(Layout(table.n or 0, 1, 0), (), (), None, "", vectors, table, given)
     check_vectors(sample)
     width = sum(leaf[0].size for leaf in jax.tree.leaves(arrays))
     layout = Layout.choose(sample.n, max(width, 1), padded=not is_traced(arrays, vectors, settings))
-    return dataclasses.replace(sample, layout=layout), arrays
+    return dataclasses.replace(sample, layout=layout).without_arguments(), arrays
 
 
 def pack_records(layout: Layout, arrays: Any, integers: bool, live: Any = None) -> Any:

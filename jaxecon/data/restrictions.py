@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxecon.data.table import by_name
 from jaxecon.errors import InputError, listing
 from jaxecon.numerics.control import is_traced, namespace
 
@@ -15,14 +16,15 @@ def read_restrictions(spec: Any, names: Sequence[str]) -> tuple[Any, Any]:
     """Return `R` and `r` for text such as `"a + 2*b = 1, c = d"`, a list of such texts, `(R, r)` or `R`."""
     if isinstance(spec, (list, tuple)) and spec and all(isinstance(part, str) for part in spec):
         spec = ", ".join(spec)
-    R, r = _parse(spec, names) if isinstance(spec, str) else _from_arrays(spec, len(names))
+    R, r = _parse(spec, names) if isinstance(spec, str) else _from_arrays(spec, names)
     if not is_traced(R):
         _refuse_dependent(R, r)
     return R, r
 
 
-def _from_arrays(spec: Any, size: int) -> tuple[Any, Any]:
+def _from_arrays(spec: Any, names: Sequence[str]) -> tuple[Any, Any]:
     R, r = spec if isinstance(spec, tuple) and len(spec) == 2 and np.ndim(spec[0]) > 0 else (spec, 0.0)
+    R, size = by_name(R, names, "R"), len(names)
     try:
         R, r = (namespace(part)[0].asarray(part, dtype=float) for part in (R, r))
     except (TypeError, ValueError) as error:
@@ -53,9 +55,10 @@ def _refuse_dependent(R: np.ndarray, r: Any) -> None:
 
 def _parse(text: str, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     # Names such as "I(age ** 2)" or "f[T.a, b]" are not Python, so each is swapped for a placeholder first.
-    by_length = sorted(range(len(names)), key=lambda j: -len(names[j]))
-    pattern = "|".join(f"(?P<_{j}>{_name_pattern(names[j])})" for j in by_length)
-    coded = re.sub(rf"(?<![\w.])`?(?:{pattern})`?(?![\w.\[(:])", lambda match: f" _b{match.lastgroup} ", text)
+    quoted = "|".join(f"`{re.escape(name)}`" for name in names)
+    bare = "|".join(_name_pattern(name) for name in sorted(names, key=len, reverse=True) if name.strip())
+    pattern = rf"(?<![\w.])(?:{quoted}|`?(?:{bare})`?)(?![\w.\[(:])"
+    coded = re.sub(pattern, lambda match: f" _b_{_position(match[0], names)} ", text)
     rows = []
     for equation in filter(str.strip, re.split(r"[,;\n]", coded)):
         first, *others = (_linear(side, text, names) for side in re.split("==?", equation))
@@ -64,6 +67,39 @@ def _parse(text: str, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     if not rows:
         raise InputError("The restrictions are empty.")
     return np.array(rows)[:, :-1], -np.array(rows)[:, -1]
+
+
+def _position(written: str, names: Sequence[str]) -> int:
+    """Return the coefficient that some text names, refusing text that could mean something else."""
+    if written.startswith("`") and written[1:-1] in names:
+        return names.index(written[1:-1])
+    name = written if written in names else written.strip("`")
+    found = [name] if name in names else [own for own in names if re.fullmatch(_name_pattern(own), name)]
+    parts = [part.strip() for part in re.split(r"[-+*/=,]", found[0])]
+    # A name such as "2020" or "a-b" is also arithmetic.
+    if len(found) > 1 or all(re.fullmatch(r"[\d.]*", part) or (part in names and len(parts) > 1) for part in parts):
+        raise InputError(
+            f"{written!r} in the restriction is ambiguous. For the coefficient, write `{found[0]}` exactly, in backticks"
+            + (", and for the number a form such as 1.0." if len(found) == 1 == len(parts) else ".")
+        )
+    return names.index(found[0])
+
+
+def whole_terms(spec: Any, names: Sequence[str], terms: Sequence[str]) -> np.ndarray | None:
+    """Mark the coefficients of the terms that `spec` lists, as in `"C(year), g:x"`. Return None if it is anything else."""
+    parts = [spec] if isinstance(spec, str) else spec
+    if not isinstance(parts, (list, tuple)) or not parts or not all(isinstance(part, str) for part in parts):
+        return None
+
+    def key(term: str) -> frozenset[str]:
+        return frozenset(re.sub(r"[\s`]", "", term).replace('"', "'").split(":"))
+
+    # A term is taken in every equation, unless it is given with an equation's prefix.
+    keys = [{key(term), key(term.partition(": ")[2] or term)} for term in terms]
+    wanted = [re.sub(r"=\s*0\s*$", "", own) for part in parts for own in re.split(r"[,;](?![^(]*\))", part)]
+    found = [np.array([key(own) in known for known in keys]) for own in wanted]
+    plain = all(own.strip() in names for own in wanted)
+    return np.any(found, axis=0) if all(map(np.any, found)) and not plain else None
 
 
 def _name_pattern(name: str) -> str:

@@ -1,17 +1,16 @@
-"""The one entry for data: a formula with a frame, or arrays, and everything else that has a value for each row."""
+"""The data of a fit, checked and packed."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxecon.data import columns
-from jaxecon.data.layout import Layout, check_size
-from jaxecon.data.matrix import pack_matrix, pack_products, read_matrix
+from jaxecon.data.layout import Layout
 from jaxecon.data.table import Table
+from jaxecon.data.values import Values
 from jaxecon.errors import InputError
 from jaxecon.numerics.control import is_traced, namespace
 from jaxecon.numerics.rounding import with_exact_dependence
@@ -27,9 +26,9 @@ class PerRow(NamedTuple):
     def read(self, table: Table, name: str) -> Any:
         array = table.argument(self.value, name)
         if self.kind == "label":
-            return columns.labels(array)
+            return columns.labels(array, name)
         if self.kind == "level":
-            return columns.normalize(array, name)
+            return array if is_traced(array) else Values.read(array, name).labels()
         if self.kind == "period" and columns.holds_times(array):
             raise InputError(f"{name} holds dates, whose period is unknown. Use whole numbers, or .dt.to_period().")
         return columns.numeric(columns.normalize(array, name), name)
@@ -47,10 +46,16 @@ class Sample:
     vectors: dict[str, Any]
     table: Table
     given: dict[str, PerRow] = dataclasses.field(default_factory=dict, repr=False)
-    variables: dict[str, Any] = dataclasses.field(default_factory=dict)  # a formula's columns
+    variables: dict[str, Values] = dataclasses.field(default_factory=dict)  # those that are no column of a design
+    dtypes: dict[str, Any] = dataclasses.field(default_factory=dict)  # as the others were stored
+    learned: tuple[Any, ...] = ()  # the traced numbers that a formula's terms hold
+    computed: dict[str, Any] = dataclasses.field(default_factory=dict)  # the codings of arguments given as formulas
+    one_series: tuple[str, ...] = ()  # the lags that take all rows as one series, without having been told to
     kept: np.ndarray | None = None
     n_dropped: int = 0
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # to warn of
+    remarks: tuple[str, ...] = ()  # for the summary alone
+    selected: Any = None  # a traced mask of the columns that a lasso chose, the others having been emptied
     rounding: tuple[np.ndarray, ...] = ()  # of each design's columns, if they arrived in a narrow float
 
     @property
@@ -87,16 +92,44 @@ class Sample:
     def weighting(self) -> str:
         return " and ".join(name for name in ("weights", "freq_weights") if name in self.vectors)
 
+    def variable(self, name: str) -> Values:
+        """Return one of the model's variables."""
+        if name in self.variables:
+            return self.variables[name]
+        position, design = next(
+            (j, X)
+            for coding, X in zip(self.codings, self.designs, strict=True)
+            if (j := coding.position(name)) is not None
+        )
+        return Values(self.layout.unpack(namespace(design)[1][:, position]), self.dtypes.get(name))
+
+    def has_variable(self, name: Any) -> bool:
+        return isinstance(name, str) and any(name in coding.variables for coding in self.codings)
+
+    def without_arguments(self) -> "Sample":
+        """Let go of the user's vectors, keeping the name of each that is a column or is one of the variables."""
+
+        def column_of(name: str, value: Any) -> str | None:
+            label = getattr(value, "name", None)
+            if self.has_variable(label) and not is_traced(data := self.variable(label).data, self.vectors[name]):
+                return label if not columns.is_labels(data) and np.array_equal(data, self.vectors[name]) else None
+            return value if isinstance(value, str) else None
+
+        given = {
+            name: argument._replace(value=column_of(name, argument.value)) for name, argument in self.given.items()
+        }
+        return dataclasses.replace(self, given=given)
+
     def vector(self, argument: PerRow, name: str) -> Any:
         """Read an argument after the fit. It may cover the rows given or only those in use."""
-        if name in self.given and self.given[name].value is argument.value:
-            return self.vectors[name]
+        if isinstance(argument.value, str):  # a column that the fit used is as it was then
+            for own, given in self.given.items():
+                if given == argument and own not in self.computed:
+                    return self.vectors[own]
+            if self.has_variable(argument.value) and not is_traced((values := self.variable(argument.value)).data):
+                return argument.read(Table({argument.value: values.stored()}), name)
         subset = self.kept is not None and np.ndim(argument.value) > 0 and len(argument.value) == self.n
-        table = self.table
-        if subset:
-            table = Table(n=self.n)
-            table.index = None if self.table.index is None else self.table.index[self.kept]
-        column = argument.read(table, name)
+        column = read_vectors({name: argument}, self.table.subset(self.used()) if subset else self.table)[name]
         if self.kept is not None and not subset:
             column = column[self.kept]
         if not is_traced(column) and columns.missing(column).any():
@@ -105,7 +138,7 @@ class Sample:
             )
         return column
 
-    def rows(self, y: Any) -> Rows:
+    def rows(self, y: Any, penalized: bool = False) -> Rows:
         """Pack the sample with the model's coding of the outcome, whose leaves are `(..., n)`."""
         precision, counts = self.vectors.get("weights"), self.vectors.get("freq_weights")
         xp, precision, counts = namespace(precision, np.ones(self.n) if counts is None else counts)
@@ -114,12 +147,13 @@ class Sample:
         counts = weights if precision is None else pack(xp.where(precision == 0, 0, counts))
         offset = pack(self.vectors["offset"]) if "offset" in self.vectors else None
         y = tuple(map(pack, y)) if isinstance(y, tuple) else pack(y)
-        return Rows(self.exact_designs(weights), y, weights, counts, offset)
+        return Rows(self.designs if penalized else self.exact_designs(weights), y, weights, counts, offset)
 
     def exact_designs(self, weights: Any) -> tuple[Any, ...]:
         """Return the designs, with any dependence that rounding hides made exact."""
-        pairs = itertools.zip_longest(self.designs, self.rounding, fillvalue=np.zeros(1)) if self.rounding else None
-        return self.designs if pairs is None else tuple(with_exact_dependence(X, weights, own) for X, own in pairs)
+        if not self.rounding:
+            return self.designs
+        return tuple(with_exact_dependence(X, weights, own) for X, own in zip(self.designs, self.rounding, strict=True))
 
 
 def is_valid(rows: Rows) -> Any:
@@ -129,42 +163,10 @@ def is_valid(rows: Rows) -> Any:
     return jnp.isfinite(total) & weighted.all() & (rows.counts.sum() > 0)
 
 
-def read_sample(
-    first: Any,
-    second: Any,
-    per_row: Mapping[str, PerRow],
-    *,
-    intercept: bool = True,
-    also: Any = None,
-    wide: bool = False,
-    unbounded: bool = False,
-    settings: Any = None,
-) -> Sample:
-    """Read `(formula, data)` or `(X, y)`.
-
-    `also` is a second set of regressors, `wide` allows more columns than rows and `unbounded` an infinite
-    outcome. If any data or any of `settings` is traced, rows are not padded, since the shape is compiled anyway.
-    """
-    if not isinstance(intercept, (bool, np.bool_)):
-        raise InputError(f"intercept must be True or False, not {intercept!r}.")
-    if second is None:
-        raise InputError("An estimator takes (formula, data) or (X, y), and the second argument is missing.")
-    if isinstance(second, str):
-        raise InputError(
-            f"An estimator takes (formula, data) or (X, y), but the second argument is the text {second!r}."
-        )
-    given = {name: argument for name, argument in per_row.items() if argument.value is not None}
-    read = _read_formula if isinstance(first, str) else _read_arrays
-    sample, regressors, packer = read(first, second, given, bool(intercept), also, wide, unbounded)
-    check_vectors(sample)
-    width = sum(len(coding.names) for coding in sample.codings)
-    if width == 0:
-        raise InputError("The model has no regressors and no intercept.")
-    counts = sample.vectors.get("freq_weights", np.ones(sample.n))
-    check_size(sample.n, width, wide, observations=None if is_traced(counts) else int(sample.observed(counts).sum()))
-    layout = Layout.choose(sample.n, width, padded=not is_traced(regressors, sample.y, sample.vectors, settings))
-    designs = tuple(packer(layout, *pair) for pair in zip(sample.codings, regressors, strict=True))
-    return dataclasses.replace(sample, layout=layout, designs=designs)
+def read_vectors(given: Mapping[str, PerRow], table: Table) -> dict[str, Any]:
+    """Read per-row arguments into arrays of their own, which no later change to the user's can reach."""
+    found = {name: argument.read(table, name) for name, argument in given.items()}
+    return {name: column if is_traced(column) else column.copy() for name, column in found.items()}
 
 
 def check_vectors(sample: Sample) -> None:
@@ -181,95 +183,3 @@ def check_vectors(sample: Sample) -> None:
     live = sample.live()
     if live is not None and not is_traced(live) and not live.any():
         raise InputError(f"{sample.weighting()} leave no row with positive weight.")
-
-
-def _own(column: Any) -> Any:
-    """Copy a column that the user might later change in place."""
-    return column.copy() if isinstance(column, np.ndarray) else column
-
-
-# A sample without its designs, the regressors for each coding, and the function that packs them.
-_Reading = tuple[Sample, list[Any], Callable[[Layout, Any, Any], Any]]
-
-
-def _read_arrays(
-    X: Any, y: Any, given: dict[str, PerRow], intercept: bool, also: Any, wide: bool, unbounded: bool
-) -> _Reading:
-    coding, values, table = read_matrix(X, intercept)
-    matrices = [(coding, values)]
-    if isinstance(also, str):
-        raise InputError(f"The formula {also!r} needs a formula for the main model too. With arrays, pass a matrix.")
-    if also is not None:
-        matrices.append(read_matrix(also, True, table, "z")[:2])
-    if len(coding.variables) == 1 and getattr(y, "ndim", 1) == 2 and y.shape[1] > 1:
-        raise InputError(f"y has {y.shape[1]} columns and X has one. The order is (X, y), with the regressors first.")
-    name = getattr(y, "name", None)
-    name = name if isinstance(name, str) and name else "y"
-    outcome = columns.normalize(table.aligned(y, name), name)
-    columns.require_finite(outcome, name, infinity=unbounded)
-    vectors = {key: _own(argument.read(table, key)) for key, argument in given.items()}
-    sample = Sample(
-        Layout(table.n or 0, 1, 0),
-        (),
-        tuple(c for c, _ in matrices),
-        _own(outcome),
-        name,
-        vectors,
-        table,
-        given,
-    )
-    return sample, [values for _, values in matrices], pack_matrix
-
-
-def _read_formula(
-    text: str, data: Any, given: dict[str, PerRow], intercept: bool, also: Any, wide: bool, unbounded: bool
-) -> _Reading:
-    from jaxecon.data import formula, terms
-
-    table = Table(data)
-    left, right = terms.parse(text, table, intercept=intercept)
-    if also is not None and not isinstance(also, str):
-        raise InputError("With a formula, the second set of regressors is a right-hand formula too, such as 'x + z'.")
-    sides = [right] if also is None else [right, terms.parse(also.lstrip("~ "), table, outcome=False)[1]]
-    variables = {name: column for side in (left, *sides) for name, column in side.gather(table).items()}
-    vectors = {key: _own(argument.read(table, key)) for key, argument in given.items()}
-
-    kept, n_dropped = _complete_rows(table.n or 0, variables, vectors)
-    n = (table.n or 0) if kept is None else int(kept.sum())
-    variables, vectors = (
-        {name: columns.in_use(column if kept is None else column[kept]) for name, column in group.items()}
-        for group in (variables, vectors)
-    )
-    for name, column in variables.items():
-        columns.require_finite(column, f"Column {name!r}", infinity=unbounded and name in left.variables)
-    name, outcome = formula.evaluate_outcome(left, variables, n)
-    columns.require_finite(outcome, name, infinity=unbounded)
-    sample = Sample(Layout(n, 1, 0), (), (), _own(outcome), name, vectors, table, given, variables, kept, n_dropped)
-    check_vectors(sample)
-
-    counts = vectors.get("freq_weights")
-    learned = [formula.learn(side, variables, n, None if is_traced(counts) else counts, wide) for side in sides]
-    lone = [expr for coding, _ in learned for expr, levels in coding.levels.items() if len(levels) == 1]
-    notes = tuple(f"{expr} has only one level, so it has no contrast to estimate." for expr in dict.fromkeys(lone))
-    sample = dataclasses.replace(sample, codings=tuple(coding for coding, _ in learned), notes=notes)
-    return sample, [products for _, products in learned], pack_products
-
-
-def _complete_rows(n: int, variables: dict[str, Any], vectors: dict[str, Any]) -> tuple[np.ndarray | None, int]:
-    """Return the mask of rows that are complete and have weight, or None for all, and how many are incomplete."""
-    if n == 0:
-        raise InputError("The data has no rows.")
-    wanted, complete = np.ones(n, bool), np.ones(n, bool)
-    for name, column in [*variables.items(), *vectors.items()]:
-        if not is_traced(column):
-            absent = columns.missing(column)
-            if absent.all():
-                raise InputError(f"No rows are left, because {name} is missing in all of them.")
-            complete &= ~absent
-    for name in ("weights", "freq_weights"):
-        if name in vectors and not is_traced(vectors[name]):
-            wanted &= vectors[name] != 0
-    kept = wanted & complete
-    if not kept.any():
-        raise InputError("No rows are left: each has a missing value or zero weight.")
-    return None if kept.all() else kept, int((wanted & ~complete).sum())

@@ -12,18 +12,20 @@ from jaxecon.covariance.cluster import Cluster
 from jaxecon.data import columns
 from jaxecon.data.layout import Layout
 from jaxecon.data.sample import PerRow, Sample
-from jaxecon.data.table import Table, is_table
-from jaxecon.engine.derived import over_batch, usable_coef
+from jaxecon.data.table import Table
+from jaxecon.engine.derived import usable_coef
 from jaxecon.engine.index_loss import LIMIT
 from jaxecon.engine.model import Model
+from jaxecon.engine.optimum import Optimum
 from jaxecon.engine.prediction import Predictor
 from jaxecon.engine.requests import Request
+from jaxecon.engine.responses import Points
 from jaxecon.errors import InputError
 from jaxecon.numerics.compiling import kernel
-from jaxecon.numerics.control import is_traced, ratio
-from jaxecon.numerics.rows import Rows, unblock
+from jaxecon.numerics.control import is_traced, namespace, ratio
+from jaxecon.numerics.rows import unblock
 from jaxecon.numerics.special import sigmoid
-from jaxecon.results.fit import Fit
+from jaxecon.results.fit import Fit, Solutions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +36,8 @@ class GroupRequest(Request):
     sets: Any = None
 
     def resolve(self, sample: Sample) -> tuple[Any, str]:
-        given = self.per_row()
-        return super().resolve(self.sets.sample({name: sample.vector(ids, name) for name, ids in given.items()}, given))
+        groups = self.sets.sample(self.vectors(sample), self.per_row())
+        return Request.resolve(dataclasses.replace(self, read=None), groups)
 
 
 class ChoiceShare(Model):
@@ -44,14 +46,17 @@ class ChoiceShare(Model):
     The rest's inclusive value is given to first order in the coefficients, which is all the delta method reads.
     """
 
-    absorbs_intercept = True
+    absorbs_intercept, log_scales = True, ("odds",)
+
+    def origins(self, designs: tuple[Array, ...], setting: Any) -> tuple[Array, ...]:
+        return (designs[0].at[1:].set(setting["rest_design"]),)
 
     def predict(self, kind: str, indices: Array, coef: Array, setting: Any) -> Array:
         return sigmoid(indices[0] - setting["rest"] - coef @ setting["rest_design"])
 
 
 @kernel("layout")
-def _with_rest(rows: Rows, coef: Array, codes: Array, layout: Layout) -> Rows:
+def _with_rest(rows: Points, coef: Array, codes: Array, layout: Layout) -> Points:
     design, length = unblock(rows.X[0])[1:], codes.size
     index = coef @ design + (0 if rows.offset is None else unblock(rows.offset))
     codes = unblock(codes)
@@ -72,9 +77,9 @@ def _with_rest(rows: Rows, coef: Array, codes: Array, layout: Layout) -> Rows:
         index - LIMIT,
         jnp.where(best, second, top) + jnp.log(jnp.where(rest[0] == 0, 1, rest[0])),
     )
-    average = ratio(rest[1:], rest[0])
+    average = jnp.where(rest[0] == 0, design, ratio(rest[1:], rest[0]))
     full = layout._replace(n=length)
-    return rows._replace(extra={"rest": full.pack(value - coef @ average), "rest_design": full.pack(average)})
+    return rows._replace(setting={"rest": full.pack(value - coef @ average), "rest_design": full.pack(average)})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +88,7 @@ class ChoicePredictor(Predictor):
 
     group: str | None = None
 
-    def _grouped(self, fit: Fit, layout: Layout, rows: Rows, group: Any) -> tuple[Layout, Rows]:
+    def _grouped(self, fit: Fit, layout: Layout, rows: Points, group: Any) -> tuple[Layout, Points]:
         if is_traced(group):
             raise InputError("group must be concrete labels.")
         columns.require_finite(group, "group")
@@ -91,22 +96,31 @@ class ChoicePredictor(Predictor):
         codes = np.concatenate([group.remove_unused_categories().codes, padding]).reshape(layout.blocks, -1)
         return layout, _with_rest(rows, usable_coef(fit), codes.astype(np.int32), layout._replace(n=0))
 
-    def sample_rows(self, fit: Fit, options: dict[str, Any]) -> tuple[Layout, Rows]:
-        layout, rows = super().sample_rows(fit, options)
+    def sample_points(self, fit: Fit, options: dict[str, Any]) -> tuple[Layout, Points]:
+        layout, rows = super().sample_points(fit, options)
         return self._grouped(fit, layout, rows._replace(limits=None), fit._source.sample.vectors["group"])
 
-    def new_rows(self, fit: Fit, new: Any, options: dict[str, Any]) -> tuple[Layout, Rows]:
+    def new_points(self, fit: Fit, new: Any, options: dict[str, Any]) -> tuple[Layout, Points]:
         group = options.pop("group", self.group)
         if group is None:
             raise InputError("The fit's group was a vector, so predicting on new data needs group= too.")
-        layout, rows = super().new_rows(fit, new, options)
-        table = Table(new, layout.n) if is_table(new) else Table(n=layout.n)
+        layout, rows = super().new_points(fit, new, options)
+        table = Table.beside(new, layout.n)
         return self._grouped(fit, layout, rows, PerRow(group, "label").read(table, "group"))
 
-    def predict(self, fit: Fit, new: Any, kind: str, **options: Any) -> Any:
-        return over_batch(lambda fit: Predictor.predict(self, fit, new, kind, **options))(fit)
+    def rows_depend_on(self, fit: Any) -> bool:
+        return True
 
-    def rows_at_means(self, *_: Any) -> Rows:
+    def solutions(self, optimum: Optimum, sample: Sample) -> Solutions:
+        xp, null = namespace(optimum.null)
+        return super().solutions(dataclasses.replace(optimum, null=xp.pad(null, ((1, 0), (0, 0)))), sample)
+
+    def points_at_means(self, *_: Any, **__: Any) -> tuple[Layout, Points]:
         raise InputError(
             "A conditional logit has no prediction at the means, which would leave nothing to choose between."
+        )
+
+    def imposable(self, settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        raise InputError(
+            "A value imposed on every alternative leaves nothing to choose between. Pass new rows instead."
         )

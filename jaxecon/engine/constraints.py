@@ -62,6 +62,7 @@ def _restore(rows: Rows, reduced: Optimum, free: Array, shift: Array, intercept:
         reduced,
         coef=free @ reduced.coef + shift,
         to_coef=free @ reduced.to_coef,
+        null=free @ reduced.null,
         collinear=((free != 0) & reduced.collinear).any(1),
         unbounded=jnp.zeros(len(free), bool),
         facts=facts | {"noise": jnp.abs(free) @ reduced.facts["noise"]},

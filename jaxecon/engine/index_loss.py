@@ -81,6 +81,10 @@ class IndexLoss:
     def keep(self, rows: Rows) -> Array:
         return jnp.ones(self.size(rows), bool) if self.basis is None else self.basis.keep
 
+    def null(self, rows: Rows) -> Array:
+        """Return, as columns, the raw directions that move no gap that is in play."""
+        return jnp.zeros((self.size(rows),) * 2, real()) if self.basis is None else self.basis.null
+
     def shear(self, rows: Rows) -> Array:
         """Return the matrix from centered to raw coefficients."""
         blocks = []

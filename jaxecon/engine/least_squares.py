@@ -32,6 +32,8 @@ _MAX_REFINEMENTS = 6
 class Linear(Model):
     """Half the squared error, so that the Hessian is `X'WX`."""
 
+    linear_kinds = Model.kinds
+
     def loss(self, gaps: Array, y: Array) -> Array:
         return squared(gaps[0], y) / 2
 
@@ -194,6 +196,7 @@ def summarize(rows: Rows, solution: Solution, valid: Array, intercept: bool) -> 
         status=jnp.where(valid, int(Status.OK), int(Status.BAD_INPUT)),
         n_iter=jnp.int32(0),
         facts=facts,
+        null=loss.null(rows),
         slopes=keep & (jnp.arange(len(keep)) >= intercept),
     )
 

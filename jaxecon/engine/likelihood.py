@@ -7,7 +7,9 @@ import numpy as np
 from jax import Array
 
 from jaxecon.data import columns
+from jaxecon.data.names import distinct
 from jaxecon.data.sample import Sample, is_valid
+from jaxecon.data.table import by_name
 from jaxecon.engine.index_loss import LIMIT, IndexLoss, IndexScorer
 from jaxecon.engine.model import Model
 from jaxecon.engine.optimum import Optimum
@@ -21,7 +23,7 @@ from jaxecon.numerics.control import is_traced, tie
 from jaxecon.numerics.derivatives import frozen
 from jaxecon.numerics.passes import row_kernel
 from jaxecon.numerics.precision import real
-from jaxecon.numerics.rows import Rows, map_rows
+from jaxecon.numerics.rows import Rows, map_rows, sum_rows, weigh
 from jaxecon.results.fit import Fit, Info
 from jaxecon.solvers.minimize import Options, attach_derivatives
 
@@ -39,10 +41,10 @@ def fit_likelihood(
     response: Any = None,
 ) -> Fit:
     """Maximize the likelihood of `rows`, the packed sample. `scale` is passed to the model's `natural`."""
-    names = model.names(tuple(coding.names for coding in sample.codings))
+    names = distinct(model.names(tuple(coding.names for coding in sample.codings)))
     intercepts = sample.intercepts(rows)
     plan, vcov_name = request.resolve(sample)
-    raw_start = None if start is None else model.raw(jnp.asarray(read_start(start, len(names))), scale)
+    raw_start = None if start is None else model.raw(jnp.asarray(read_start(start, names)), scale)
     rows = rows._replace(weights=tie(rows.weights, (rows, raw_start)))
 
     valid = _is_valid(model, rows) if is_traced(rows, raw_start) else np.True_
@@ -55,12 +57,23 @@ def fit_likelihood(
 
     response = None if response is None else sample.layout.pack(response)
     predictor = predictor or Predictor.of(model, sample)
-    info = Info(model.title, sample.outcome, names, "likelihood", predictor, vcov_name, sample.weighting())
+    info = Info(
+        model.title,
+        sample.outcome,
+        names,
+        "likelihood",
+        predictor,
+        vcov_name,
+        sample.weighting(),
+        None,
+        model.remarks(),
+    )
     return conclude(info, Source(sample, rows, optimum, request, response, problem=scale), plan)
 
 
-def read_start(start: Any, size: int) -> Any:
+def read_start(start: Any, names: tuple[str, ...]) -> Any:
     """Return starting coefficients as numbers."""
+    start, size = by_name(start, names, "start"), len(names)
     values = columns.numeric(columns.normalize(columns.vector(start, "start"), "start"), "start")
     if len(values) != size:
         raise InputError(f"start has {len(values)} values, but the model has {size} coefficients.")
@@ -83,7 +96,7 @@ def summarize_search(rows: Rows, found: Search, intercepts: tuple[bool, ...], sc
         IndexLoss.objective, minimum.theta, minimum.value, minimum.hessian, keep, loss, rows
     )
     raw, status = to_raw @ theta, minimum.status
-    unbounded = jnp.zeros_like(keep) if loss.basis is None else (loss.basis.null != 0).any(1) & found.independent
+    unbounded = ((loss.null(rows) != 0) & found.independent).any(1) & found.independent
     at_boundary = jnp.zeros_like(keep)
     if rows.limits is not None:
         limited = (rows.limits != 0).any((0, 2))
@@ -101,6 +114,12 @@ def summarize_search(rows: Rows, found: Search, intercepts: tuple[bool, ...], sc
         "n_params": found.independent.sum(),
         "total_weight": rows.weights.sum(),
     }
+
+    def statistics(block: Rows) -> dict[str, Array]:
+        by_row = model.statistics(loss.gaps(loss.view(block).at(theta), block), block.y)
+        return {name: weigh(block.weights, values).sum() for name, values in by_row.items()}
+
+    facts |= sum_rows(statistics, rows)
     if model.boundary_gap is not None:
         facts["at_boundary"] = at_boundary.any()
     return Optimum.mapped(
@@ -118,6 +137,8 @@ def summarize_search(rows: Rows, found: Search, intercepts: tuple[bool, ...], sc
         status=status,
         n_iter=minimum.n_iter,
         facts=facts,
+        independent=found.independent,
+        null=loss.null(rows),
         slopes=slopes & found.independent,
         # A triangular rotation keeps one design's slopes apart from its intercept, but not several designs'.
         to_slopes=None if loss.basis is None or model.widths() == (1,) else loss.basis.rotation,

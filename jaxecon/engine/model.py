@@ -27,6 +27,9 @@ class Model:
     boundary_gap: ClassVar[int | None] = None  # a gap whose limit is a valid estimate and not separation
     link: ClassVar[str] = ""  # names the response as a function of one index, if its range is bounded
     kinds: ClassVar[tuple[str, ...]] = ("response", "index")
+    log_scales: ClassVar[tuple[str, ...]] = ()  # for each design, what its index is the log of: "odds" or "rate"
+    linear_kinds: ClassVar[tuple[str, ...]] = ("index",)  # the predictions that are linear in the indices
+    gaps_are_indices: ClassVar[bool] = True  # so that the limit of a separated row's gap gives its prediction
 
     def loss(self, gaps: Array, y: Any) -> Array:
         """Return each row's negative log-likelihood."""
@@ -43,6 +46,14 @@ class Model:
     def predict(self, kind: str, indices: Array, coef: Array, setting: Any) -> Array:
         """Return a prediction other than the index: `(rows,)`, or `(outcomes, rows)`."""
         raise NotImplementedError
+
+    def origins(self, designs: tuple[Array, ...], setting: Any) -> tuple[Array, ...] | None:
+        """Return the designs that a prediction is relative to, if it depends only on differences."""
+        return None
+
+    def statistics(self, gaps: Array, y: Any) -> dict[str, Array]:
+        """Return by name values for each row, whose weighted sums the fit reports."""
+        return {}
 
     def constant(self, y: Any) -> Array | None:
         """Return the part of each row's loss that `loss` leaves out because no parameter affects it."""
@@ -105,6 +116,10 @@ class Model:
     def names(self, columns: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
         """Name the coefficients, given each design's column names."""
         return columns[0][self.absorbs_intercept :] + self.ancillary_names()
+
+    def remarks(self) -> tuple[tuple[str, str], ...]:
+        """Return labelled values for the head of the summary."""
+        return ()
 
     def outcomes(self) -> tuple[str, ...]:
         """Name the columns of the response, if it has several."""

@@ -36,6 +36,8 @@ class Optimum:
     status: Array
     n_iter: Array
     facts: dict[str, Array]
+    independent: Any = None  # marks the raw coefficients that are not collinear
+    null: Any = None  # the raw directions in which the loss is flat, as columns
     slopes: Array | None = None  # marks what the overall test is about, in `to_slopes @ theta`
     to_slopes: Array | None = None
 

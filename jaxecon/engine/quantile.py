@@ -36,6 +36,7 @@ class Problem(NamedTuple):
     meat: Array  # X'X of the weighted rows
     start: Array
     valid: Array
+    null: Array
 
 
 class Solved(NamedTuple):
@@ -86,7 +87,15 @@ def prepare(rows: Rows, mean_fit: Solution, valid: Array, length: int) -> Proble
         design, y, weights, lengths, ~keep, jnp.eye(len(keep), dtype=y.dtype), jnp.zeros(len(keep), y.dtype)
     )
     meat = gram(design, ratio(weights**2, counts))
-    return Problem(program, counts, loss.to_raw(rows) @ root, meat, mean_fit.theta @ mean_fit.hessian @ root, valid)
+    return Problem(
+        program,
+        counts,
+        loss.to_raw(rows) @ root,
+        meat,
+        mean_fit.theta @ mean_fit.hessian @ root,
+        valid,
+        loss.null(rows),
+    )
 
 
 def solve_program(
@@ -181,6 +190,7 @@ def describe(solved: Solved, null_objective: Any, problem: Problem, rows: Rows |
         objective=objective,
         status=solved.status,
         n_iter=solved.pivots,
+        null=problem.null,
         facts={
             "tau": tau,
             "r2_pseudo": jnp.where(null_objective > 0, 1 - ratio(objective, null_objective), jnp.nan),

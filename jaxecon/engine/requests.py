@@ -30,6 +30,7 @@ class Request:
     vcov: Any
     words: tuple[str, ...]
     classes: tuple[type, ...] = (Cluster, HAC)
+    read: dict[str, Any] | None = None  # its vectors, if they were read after the fit and so are not the sample's
 
     def __post_init__(self) -> None:
         if not (isinstance(self.vcov, self.classes) or (isinstance(self.vcov, str) and self.vcov in self.words)):
@@ -46,11 +47,29 @@ class Request:
             return {"time": PerRow(self.vcov.time, "period")}
         return {}
 
+    def switched(self, vcov: Any, sample: Sample) -> "Request":
+        """Ask for another covariance of a sample, reading its labels as they are now."""
+        request = dataclasses.replace(self, vcov=vcov)
+        return dataclasses.replace(
+            request, read={name: sample.vector(own, name) for name, own in request.per_row().items()}
+        )
+
+    def vectors(self, sample: Sample) -> dict[str, Any]:
+        return {name: sample.vectors[name] for name in self.per_row()} if self.read is None else self.read
+
+    def check_series(self, sample: Sample) -> None:
+        """Refuse lags across all rows in what its clusters show to be a panel."""
+        if isinstance(self.vcov, Cluster) and sample.one_series:
+            raise InputError(
+                f"{listing(sample.one_series)} would run across all rows, but the fit is clustered. Write "
+                "lag(x, by=unit, time=t) for a panel, or lag(x, by=None) if the rows are one series."
+            )
+
     def resolve(self, sample: Sample) -> tuple[Any, str]:
         """Return the estimator, and its name for the summary."""
         if isinstance(self.vcov, str):
             return Independent(self.vcov), _DESCRIPTIONS.get(self.vcov, self.vcov)
-        vectors = {name: sample.vector(argument, name) for name, argument in self.per_row().items()}
+        vectors = self.vectors(sample)
         if isinstance(self.vcov, HAC):
             by = f" over {self.vcov.time}" if isinstance(self.vcov.time, str) else ""
             return _serial(self.vcov, vectors.get("time"), sample), f"HAC{by}, {self.vcov.kernel} kernel"

@@ -105,7 +105,7 @@ class IndexRefit(Refit):
         )
         # When a resample loses a column, those that it depended on change their meaning.
         assert found.loss.basis is not None
-        null = found.loss.basis.null * (found.independent != self.spanned).any()
+        null = found.loss.basis.null * (found.independent != self.spanned)
         if self.to_coef is None:
             involved = (
                 jax.jacfwd(self.loss.model.natural)(found.loss.to_raw(rows) @ found.minimum.theta, self.scale) != 0
@@ -222,16 +222,13 @@ def _on_residuals(rows: Rows, optimum: Optimum) -> IndexRefit:
 @kernel("intercepts")
 def _from_estimate(rows: Rows, optimum: Optimum, scale: Any, intercepts: tuple[bool, ...]) -> IndexRefit:
     loss = optimum.scorer.loss
-    spanned = (
-        optimum.keep if loss.basis is None else optimum.keep | (loss.basis.null != 0).any(0) & (rows.limits != 0).any()
-    )
     start = loss.to_raw(rows) @ optimum.theta
     return IndexRefit(
         rows._replace(limits=None),
         IndexLoss(loss.model, loss.centers),
         start,
         scale,
-        spanned,
+        optimum.independent,
         None,
         None,
         intercepts,

@@ -1,204 +1,258 @@
 """A fit's designs with its variables set to other values: what effects and prediction grids are made of."""
 
+import functools
 import itertools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxecon.data import columns
+from jaxecon.data.formulas.expression import Influence, Lookup
 from jaxecon.data.layout import Layout
 from jaxecon.data.matrix import MatrixCoding
+from jaxecon.data.names import show_all
+from jaxecon.data.sample import PerRow
+from jaxecon.data.values import Values
+from jaxecon.engine.effects import Columns, Shift
 from jaxecon.errors import InputError, listing
 from jaxecon.numerics.control import is_traced, namespace
-from jaxecon.numerics.rows import Rows
 from jaxecon.results.fit import Fit
 
 MAX_GRID = 100_000
-_STEP = 2.0**-11
+MAX_GROUPS = 1000
+Setting = Mapping[str, Any]
 
-Change = dict[int, Any]  # the new values of some columns of one design, by position
+
+class Changes(NamedTuple):
+    """Values, or derivatives, of some columns of each design by position, and of some per-row arguments by name."""
+
+    columns: list[dict[int, Any]]
+    arguments: dict[str, Any]
+
+    def mapped(self, function: Any) -> "Changes":
+        columns = [{j: function(values) for j, values in own.items()} for own in self.columns]
+        return Changes(columns, {name: function(values) for name, values in self.arguments.items()})
+
+    def packed(self, layout: Layout) -> Shift:
+        positions = (np.broadcast_to(np.array(list(own), np.int32), (layout.blocks, len(own))) for own in self.columns)
+        values = (pack_columns(layout, list(own.values())) for own in self.columns)
+        arguments = {name: pack_columns(layout, [own])[:, 0] for name, own in self.arguments.items()}
+        return Shift(tuple(map(Columns, positions, values)), arguments)
+
+
+def pack_columns(layout: Layout, values: Sequence[Any]) -> Any:
+    """Pack columns, keeping to one value each if none has more."""
+    xp, values = namespace(values)
+    if any(own.size > 1 for own in values):
+        return layout.pack(xp.stack([xp.broadcast_to(own, (layout.n,)) for own in values]))
+    constants = xp.asarray([own.reshape(()) for own in values], float)
+    return xp.broadcast_to(constants.reshape(1, -1, 1), (layout.blocks, len(values), 1))
+
+
+class Groups(NamedTuple):
+    labels: Sequence[str]
+    codes: Any  # of each row, or None if all are one group
+
+    @staticmethod
+    def of(labels: Any, live: Any, name: str) -> "Groups":
+        if is_traced(labels):
+            raise InputError("by must be concrete, since the groups set the shape of the result.")
+        labels = Values(labels).labels()
+        columns.require_finite(labels, "by")
+        present = columns.in_use(labels if live is None or is_traced(live) else labels[live]).categories
+        if len(present) > MAX_GROUPS:
+            raise InputError(f"by has {len(present):,} groups, over the limit of {MAX_GROUPS:,}. See .individual.")
+        codes = np.maximum(present.get_indexer(labels.categories), 0)[labels.codes]
+        return Groups([f"{name}={label}" for label in show_all(present.tolist())], codes)
 
 
 class Scenarios:
     """The variables behind a fit's designs. For arrays a variable is a column; for a formula, a column of data."""
 
-    def __init__(self, fit: Fit, options: Mapping[str, Any] | None = None) -> None:
-        self.fit, self.source = fit, fit.source("Setting variables to other values")
-        self.sample = self.source.sample
-        if not any(coding.variables for coding in self.sample.codings):
+    def __init__(self, fit: Fit) -> None:
+        self.sample = fit.source("Setting variables to other values").sample
+        self.codings, self.weights = self.sample.codings, self.sample.total_weights()
+        if not self.codings:
             raise InputError(f"This model ({fit.info.title}) has no named variables. Use je.delta on its coefficients.")
-        self.codings, self.options = self.sample.codings, dict(options or {})
-        self.from_arrays = isinstance(self.codings[0], MatrixCoding)
         self.variables = tuple(dict.fromkeys(name for coding in self.codings for name in coding.variables))
-        self.weights = self.sample.total_weights()
+        self._arguments = dict(fit.info.predictor.arguments)
+        self._named = {spec: name for name, spec in self._arguments.items() if isinstance(spec, str)}
+        # An offset or a limit that comes from variables moves with them.
+        self._moving = {
+            name: MatrixCoding((spec,), None, False) if isinstance(spec, str) else spec
+            for name, spec in self._arguments.items()
+            if isinstance(spec, str) or name in self.sample.computed
+        }
+        self._all = (*self.codings, *self._moving.values())
+        self._known = tuple(dict.fromkeys(name for coding in self._all for name in coding.variables))
+        self.observed = functools.lru_cache(maxsize=4)(self._observed)
+
+    def _observed(self, name: str) -> Values:
+        """Return a variable in the sample."""
+        own = name in self._named and name not in self.variables and name not in self.sample.variables
+        return Values(self.sample.vectors[self._named[name]]) if own else self.sample.variable(name)
 
     def require(self, name: Any, argument: str) -> str:
-        if name not in self.variables:
+        if name not in self._known:
             raise InputError(
-                f"{argument} names {name!r}, which is not a variable of the model: {listing(self.variables)}."
+                f"{argument} names {name!r}, which is not a variable of the model: {listing(self._known)}."
             )
         return name
 
-    def values(self, name: str) -> Any:
-        """Return a variable in the sample."""
-        if not self.from_arrays:
-            return self.sample.variables[name]
-        coding, design = next(
-            (c, X) for c, X in zip(self.codings, self.sample.designs, strict=True) if name in c.variables
-        )
-        _, design = namespace(design)
-        return self.sample.layout.unpack(design[:, coding.names.index(name)])
-
     def levels(self, name: str) -> list[Any] | None:
-        """Return the levels of a factor or 0/1 variable, base first, or None for a continuous variable."""
-        values = self.values(name)
-        if is_traced(values):
+        """Return the levels, base first, of a factor or of a variable that is known to be 0 or 1."""
+        if found := next(filter(None, (coding.levels(name) for coding in self.codings)), None):
+            return found
+        values = self.observed(name)
+        if is_traced(values.data):
+            return [0.0, 1.0] if values.kind == "b" else None
+        data = self.sample.observed(values.data)
+        return [0.0, 1.0] if _is_binary(data[:64]).all() and _is_binary(data).all() else None
+
+    def binary_if(self, name: str) -> Any:
+        """Return a traced flag that says whether a variable without `levels` is 0 or 1, or None if it is not."""
+        data, live = self.observed(name).data, self.sample.live()
+        if not (is_traced(data) or (is_traced(live) and _is_binary(data).any())):
             return None
-        if not self.from_arrays and (found := [c.factor_levels(name, values) for c in self.codings]) and any(found):
-            return next(filter(None, found))
-        values = self.sample.observed(values)
-        return (
-            [0.0, 1.0]
-            if np.all((values[:64] == 0) | (values[:64] == 1)) and np.all((values == 0) | (values == 1))
-            else None
-        )
+        return (_is_binary(data) if live is None else ~live | _is_binary(data)).all()
 
-    def average(self, values: Any, weights: Any = None) -> Any:
-        _, values, weights = namespace(values, self.weights if weights is None else weights)
-        return values @ weights / weights.sum()
+    def influence(self, name: str) -> Influence:
+        found = Influence.of_all(coding.influence(name) for coding in self._all)
+        if found.through_helper:  # whose steps show only in its values
+            slopes = self.slopes(self.observed, name)
+            values = [*slopes.arguments.values(), *(values for own in slopes.columns for values in own.values())]
+            if not is_traced(values) and not any(map(np.any, values)):
+                return Influence(False, True)
+        return found
 
-    def changes(self, setting: Mapping[str, Any], name: str | None = None) -> list[Change]:
-        """Return for each design the columns that depend on `name`, or on any variable set, under the setting."""
-        wanted = set(setting) if name is None else {name}
-        if self.from_arrays:
-            return [{c.names.index(v): setting[v] for v in wanted if v in c.variables} for c in self.codings]
-        variables = {**self.sample.variables, **{v: self._filled(v, value) for v, value in setting.items()}}
-        return [coding.columns_of(wanted, variables, self.sample.n) for coding in self.codings]
-
-    def _filled(self, name: str, value: Any) -> Any:
-        if is_traced(value):
-            raise InputError("A formula needs concrete values of its variables. Fit on arrays to trace them.")
-        if np.ndim(value):
-            return value
-        if columns.is_labels(self.sample.variables[name]):
-            return columns.labels(np.array([value], object)).repeat(self.sample.n)
-        if isinstance(value, str):
-            raise InputError(f"{name} is numeric, so it cannot be set to {value!r}.")
-        return np.full(self.sample.n, float(value))
-
-    def slopes(self, setting: Mapping[str, Any], name: str) -> list[Change]:
-        """Return the derivatives of the columns in a continuous variable."""
-        if self.from_arrays:
-            return self.changes({name: 1.0})
-        if all(coding.is_plain(name) for coding in self.codings):
-            return [dict.fromkeys(change, 1.0) for change in self.changes({name: 1.0})]
-        observed = self.sample.variables[name]
-        values = self._filled(name, setting[name]) if name in setting else observed
-        spread = observed.std() or 1.0
-        # A relative step keeps clear of the pole of a logarithm; the spread serves far from zero and at it.
-        step = _STEP * np.where(values == 0, spread / 64, np.minimum(np.abs(values), spread))
-        step = np.maximum(step, _STEP**2 * spread * (observed.min() <= 0))
-
-        def at(multiple: Any) -> list[Change]:
-            return self.changes({**setting, name: values + multiple * step}, name)
-
-        # At the ends of the data, where splines stop, the stencil leans inward.
-        lean = 1.0 * (values - 2 * step < observed.min()) - 1.0 * (values + 2 * step > observed.max())
-        points = [
-            at(np.where(lean == 0, central, lean * inward))
-            for central, inward in zip((-2, -1, 1, 2), range(4), strict=True)
-        ]
-        stencil = [
-            np.where(lean == 0, c / 12, lean * i / 6) / step
-            for c, i in zip((1, -8, 8, -1), (-11, 18, -9, 2), strict=True)
-        ]
-        return [
-            {
-                j: sum(w * (point[d][j] - points[0][d][j]) for w, point in zip(stencil[1:], points[1:], strict=True))
-                for j in change
-            }
-            for d, change in enumerate(points[0])
-        ]
+    def groups(self, by: Any) -> Groups:
+        if by is None:
+            return Groups([""], None)
+        known = isinstance(by, str) and by in self._known
+        values = self.observed(by) if known else Values(self.sample.vector(PerRow(by, "level"), "by"))
+        name = by if isinstance(by, str) else getattr(by, "name", None) or "group"
+        return Groups.of(values.data if is_traced(values.data) else values.labels(), self.sample.live(), name)
 
     def grid(self, at: Any) -> list[dict[str, Any]]:
         """Return every combination of the values in `at`."""
         if not isinstance(at, Mapping) or not at:
             raise InputError(f"at must be 'mean' or a dict such as {{'age': [30, 40]}}, not {at!r}.")
-        axes = {self.require(name, "at"): [v] if np.ndim(v) == 0 else list(v) for name, v in at.items()}
+        axes = {
+            self.require(name, "at"): list(v) if np.iterable(v) and not isinstance(v, str) else [v]
+            for name, v in at.items()
+        }
         if not 0 < np.prod([float(len(values)) for values in axes.values()]) <= MAX_GRID:
             raise InputError(f"at must give between 1 and {MAX_GRID:,} combinations of values.")
-        for name, values in axes.items():
-            if any(not is_traced(v) and not isinstance(v, str) and not np.isfinite(v) for v in values):
-                raise InputError(f"at[{name!r}] holds NaN or infinity.")
         return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
-    def means(self, weights: Any = None) -> dict[str, Any]:
-        """Return the mean of each continuous variable. Factors are left to their shares of the sample."""
-        numeric = [name for name in self.variables if self.from_arrays or self.levels(name) is None]
-        return {name: self.average(self.values(name), weights) for name in numeric}
+    def _given(self, name: str, values: list[Any]) -> Values:
+        """Read values that a variable is set to."""
+        label = f"at[{name!r}]"
+        found = Values.read(columns.vector(values, label), label)
+        columns.require_finite(found.data, label, infinity=name not in self.variables)
+        return next(coding for coding in self._all if name in coding.variables).conform(name, found)
 
-    def designs_at_means(self, settings: list[dict[str, Any]], weights: Any = None) -> tuple[Any, ...]:
-        """Return `(k, settings)` designs, all else at its mean: age squared is that of the mean age."""
-        means = self.means(weights)
-        if self.from_arrays:
-            xp, full = namespace(
-                [[{**means, **s, "Intercept": 1.0}[name] for s in settings] for c in self.codings for name in c.names]
-            )
-            return tuple(xp.split(xp.asarray(full, float), np.cumsum([len(c.names) for c in self.codings])[:-1]))
-        free = [name for name in self.variables if name not in means and name not in settings[0]]
-        patterns, which = self._patterns(free)
-        xp, weights = namespace(self.weights if weights is None else weights)
-        shares = np.bincount(which, weights) if xp is np else xp.zeros(len(patterns)).at[which].add(weights)
-        variables = {name: self.sample.variables[name][np.tile(patterns, len(settings))] for name in free}
-        for name in set(self.variables) - set(free):
-            values = [{**means, **setting}[name] for setting in settings]
-            if is_traced(values):
-                raise InputError("A formula needs concrete values of its variables. Fit on arrays to trace them.")
-            labelled = columns.is_labels(self.sample.variables[name])
-            variables[name] = columns.normalize(
-                np.repeat(np.array(values, object if labelled else None), len(patterns)), name
-            )
-        count = len(patterns) * len(settings)
-        designs = (c.evaluate({v: variables[v] for v in c.variables}, count) for c in self.codings)
-        return tuple(design.reshape(len(design), len(settings), -1) @ shares / shares.sum() for design in designs)
+    def under(self, setting: Setting) -> Lookup:
+        """Return the sample's variables, but with those of the setting at its values."""
+        given = {name: self._given(name, [value]) for name, value in setting.items()}
+        return lambda name: given[name] if name in given else self.observed(name)
 
-    def _patterns(self, names: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """Return a row for each distinct combination of the variables, and each row's combination."""
+    def values(self, variable: Lookup, changed: Collection[str] | None = None) -> Changes:
+        """Return whatever depends on the `changed` variables, or everything."""
+        return self._collect(lambda coding: coding.values(variable, self.sample.learned, changed))
+
+    def slopes(self, variable: Lookup, name: str) -> Changes:
+        return self._collect(lambda coding: coding.slopes(name, variable, self.sample.learned))
+
+    def _collect(self, compute: Any) -> Changes:
+        arguments = {name: own[0] for name, coding in self._moving.items() if (own := compute(coding))}
+        return Changes(list(map(compute, self.codings)), arguments)
+
+    def mean(self, values: Any, weights: Any, name: str) -> Any:
+        xp, values, weights = namespace(values, weights)
+        present = xp.where(weights > 0, values, 0)
+        finite = xp.isfinite(present).all()
+        # Limits that are all infinite are no limit, but the mean of some that are and some that are not means nothing.
+        first = values[(weights > 0).argmax()]
+        same = ((values == first) | (weights == 0)).all()
+        if xp is np and not finite and not same:
+            raise InputError(
+                f"{name} is infinite in only some rows, so it has no mean. Give it a value, or average instead."
+            )
+        return xp.where(finite, xp.where(finite, present, 0) @ weights / weights.sum(), xp.where(same, first, xp.nan))
+
+    def fixed_arguments(self, weights: Any, given: Collection[str] = ()) -> dict[str, Any]:
+        """Return the per-row arguments that no variable moves, at their means."""
+        return {
+            name: self.mean(self.sample.vectors[name], weights, name) if spec is None else spec
+            for name, spec in self._arguments.items()
+            if name not in self._moving and name not in given
+        }
+
+    def at_means(self, settings: Sequence[Setting], weights: Any, given: Collection[str] = ()) -> "AtMeans":
+        """Set variables to each setting, the other continuous ones to their means, and factors to their shares.
+
+        So age squared is the square of the mean age. The arguments that are `given` need no mean.
+        """
+        unread = {self._arguments[name] for name in given if isinstance(self._arguments.get(name), str)}
+        others = [
+            name for name in self._known if name not in settings[0] and (name in self.variables or name not in unread)
+        ]
+        # In a column of its own, a dummy's mean is its share.
+        mixed = [name for name in others if not all(coding.is_plain(name) for coding in self._all)]
+        factors = [name for name in mixed if self.levels(name) is not None]
+        undecided = {name: flag for name in mixed if name not in factors and (flag := self.binary_if(name)) is not None}
+        rows, shares = self._patterns([*factors, *undecided], weights)
+        found = {name: Values(np.zeros(1)) for name in unread}
+        for name in others:
+            values = self.observed(name)
+            if name not in factors:
+                mean = self.mean(values.data, weights, name)[None]
+                if name not in undecided:
+                    found[name] = Values(mean, values.dtype if values.kind in "Mm" else None)
+                    continue
+                values = Values(namespace(undecided[name])[0].where(undecided[name], values.data, mean))
+            found[name] = values.take(np.tile(rows, len(settings)))
+        for name in settings[0]:
+            found[name] = self._given(name, [own[name] for own in settings]).take(
+                np.arange(len(settings)).repeat(len(rows))
+            )
+        return AtMeans(found.__getitem__, shares, len(settings))
+
+    def _patterns(self, names: list[str], weights: Any) -> tuple[np.ndarray, Any]:
+        """Return a row for each distinct combination of the variables, and that combination's share of the weight."""
+        xp, weights = namespace(weights)
+        if not names:
+            return np.zeros(1, int), np.ones(1)
+        if any(is_traced(self.observed(name).data) or self.levels(name) is None for name in names):
+            return np.arange(self.sample.n), weights / weights.sum()
         which = np.zeros(self.sample.n, np.int64)
         for name in names:
-            codes = columns.labels(self.sample.variables[name]).codes
-            which = np.unique(which * (int(codes.max()) + 1) + codes, return_inverse=True)[1]
-        return np.unique(which, return_index=True)[1], which
-
-    def arguments(self, weights: Any = None, averaged: bool = True) -> dict[str, Any]:
-        """Return the offset and the model's other per-row arguments."""
-        found = {
-            name: self.sample.vectors.get(name, value) for name, value in self.fit.info.predictor.arguments
-        } | self.options
-        return {name: self.average(v, weights) if averaged and np.ndim(v) else v for name, v in found.items()}
-
-    def grid_at_means(self, at: Any) -> tuple[tuple[str, ...], Layout, Rows]:
-        """Return labels and packed rows for a grid, with all else at its mean."""
-        settings = [{}] if isinstance(at, str) and at == "mean" else self.grid(at)
-        designs, arguments = self.designs_at_means(settings), self.arguments()
-        layout = Layout.choose(len(settings), len(designs[0]), padded=not is_traced(designs, arguments))
-        rows = self.fit.info.predictor.rows_at_means(layout, designs, arguments)
-        return tuple(describe(setting) or "at means" for setting in settings), layout, rows
+            codes = self.observed(name).labels().codes
+            _, rows, which = np.unique(which * (int(codes.max()) + 1) + codes, return_index=True, return_inverse=True)
+        totals = np.bincount(which, weights) if xp is np else xp.zeros(len(rows)).at[which].add(weights)
+        return rows, totals / weights.sum()
 
 
-def show(value: Any) -> str:
-    """Write a level or a number as a label."""
-    return (
-        "?"
-        if is_traced(value)
-        else value
-        if isinstance(value, str)
-        else f"{value:g}"
-        if np.isrealobj(value)
-        else str(value)
-    )
+def _is_binary(values: Any) -> Any:
+    return (values == 0) | (values == 1)
 
 
-def describe(setting: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name}={show(value)}" for name, value in setting.items())
+class AtMeans(NamedTuple):
+    """Made-up rows: for each setting, one for each combination of the factors."""
+
+    variable: Lookup
+    shares: Any
+    count: int  # of settings
+
+    def averaged(self, changes: Changes) -> Changes:
+        """Return one value for each setting."""
+
+        def average(values: Any) -> Any:
+            xp, values, shares = namespace(values, self.shares)
+            if values.size == 1:
+                return xp.broadcast_to(values.reshape(()), (self.count,))
+            return xp.where(shares > 0, values.reshape(self.count, -1), 0) @ shares
+
+        return changes.mapped(average)

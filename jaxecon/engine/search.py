@@ -301,7 +301,7 @@ def _careful_round(
     weighted = rows._replace(extra=rows.weights[:, None] * map_rows(last.loss.in_play, rows) * emphasis)
     loss = IndexLoss.orthonormal_on(model, weighted, jnp.where(restart, last.independent, old.keep), restart)
     assert loss.basis is not None
-    basis = loss.basis._replace(null=jnp.where(restart, loss.basis.null, old.null))
+    basis = loss.basis._replace(null=jnp.where(restart & last.independent, loss.basis.null, old.null))
     loss = dataclasses.replace(loss, basis=basis)
 
     raw = last.loss.to_raw(rows) @ last.minimum.theta

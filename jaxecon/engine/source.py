@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxecon.data.sample import Sample
@@ -13,7 +14,7 @@ from jaxecon.errors import InputError, Status, listing, warn
 from jaxecon.numerics.control import is_traced, namespace
 from jaxecon.numerics.rows import Rows
 from jaxecon.results.display import derived
-from jaxecon.results.fit import Fit, Info
+from jaxecon.results.fit import Fit, Info, Solutions
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,7 +39,7 @@ class Source:
         return infer(plan, self.rows, self.optimum, self.sample.n_dropped, info.family == "least squares")
 
     def with_vcov(self, fit: Fit, vcov: Any) -> Fit:
-        request = dataclasses.replace(self.request, vcov=vcov)
+        request = self.request.switched(vcov, self.sample)
         plan, name = request.resolve(self.sample)
         source = dataclasses.replace(self, request=request)
         return conclude(dataclasses.replace(fit.info, vcov_name=name), source, plan, known=self.notes)
@@ -60,14 +61,20 @@ class Source:
 
 def conclude(info: Info, source: Source, plan: Any, known: tuple[str, ...] = ()) -> Fit:
     """Build the fit and, on concrete data, warn once of whatever is not among the `known` notes."""
+    source.request.check_series(source.sample)
     inferred = source.infer(plan, info)
-    notes = () if is_traced(inferred) else (*source.sample.notes, *_notes(info, source, inferred))
+    solutions = None if source.optimum.null is None else info.predictor.solutions(source.optimum, source.sample)
+    notes = () if is_traced(inferred) else (*source.sample.notes, *_notes(info, source, inferred, solutions))
     warn([note for note in notes if note not in known])
     source = dataclasses.replace(source, covariance=inferred.working_covariance, notes=notes)
-    return Fit(**inferred.fields, info=info, _source=source)
+    if source.sample.selected is not None:
+        inferred.fields["facts"]["selected"] = source.sample.selected
+    shape = np.shape(inferred.fields["status"])
+    learned = tuple(jnp.broadcast_to(number, shape) for number in source.sample.learned)
+    return Fit(**inferred.fields, info=info, solutions=solutions, learned=learned, _source=source)
 
 
-def _notes(info: Info, source: Source, inferred: Inferred) -> list[str]:
+def _notes(info: Info, source: Source, inferred: Inferred, solutions: Solutions | None) -> list[str]:
     def named(mask: Any) -> str:
         if not (flags := np.asarray(mask)).any():
             return ""
@@ -78,7 +85,7 @@ def _notes(info: Info, source: Source, inferred: Inferred) -> list[str]:
     if Status.BAD_INPUT in statuses:
         raise InputError("The loss is not finite at the start. Check for values so large that they overflow.")
     if terms := named(source.optimum.collinear):
-        notes.append(f"Dropped as collinear with earlier columns: {terms}.")
+        notes.append(f"Dropped as collinear with earlier columns: {terms}.{_involved(info, solutions)}")
     if Status.SEPARATED in statuses and source.rows.limits is None:
         notes.append("The objective only levels off as the parameters grow, as under separation: no estimate exists.")
     elif Status.SEPARATED in statuses:
@@ -96,9 +103,21 @@ def _notes(info: Info, source: Source, inferred: Inferred) -> list[str]:
         notes.append(f"No standard error for {terms}: {_why_no_se(info, fields)}.")
     if np.asarray(fields["facts"].get("at_boundary", False)).any():
         notes.append(f"{info.names[-1]} is at its boundary of zero, so this is the model without it.")
+    if info.predictor is not None and source.request.vcov in ("classical", "expected"):
+        notes += info.predictor.doubts(fields["facts"], fields["df_resid"])
     if np.asarray(fields["facts"].get("clipped", False)).any():
         notes.append("The multiway covariance had negative eigenvalues, which were set to zero.")
     return notes
+
+
+def _involved(info: Info, solutions: Solutions | None) -> str:
+    """Name every term in a dependence."""
+    if solutions is None:
+        return ""
+    null = np.asarray(solutions.null)
+    involved = null.reshape(-1, *null.shape[-2:]).any((0, 2))
+    terms = dict.fromkeys(itertools.compress(info.predictor.terms(), involved))
+    return f" The dependence involves {listing(terms, 100)}." if terms else ""
 
 
 _FAILURES = {

@@ -1,4 +1,4 @@
-"""What is reported after a binary model: odds ratios, classification and goodness of fit."""
+"""What is reported after a binary model: classification and goodness of fit."""
 
 from typing import Any
 
@@ -7,40 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxecon.engine.derived import estimates, over_batch, require_fit
+from jaxecon.engine.derived import require_fit
 from jaxecon.engine.least_squares import least_squares
 from jaxecon.errors import InputError, whole_number
 from jaxecon.numerics.compiling import kernel
 from jaxecon.numerics.control import is_traced, namespace, ratio
 from jaxecon.numerics.rows import Rows, map_rows
 from jaxecon.results.diagnostics import ROC, Classification, OutcomeSummary
-from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit
 from jaxecon.results.test import Test
 
 MAX_GROUPS = 1000
 BINARY = ("Logit", "Probit", "Complementary log-log", "Log-log", "Linear probability model")
-_LOGITS = ("Logit", "Ordered logit", "Multinomial logit", "Conditional logit")
-
-
-@over_batch
-def odds_ratios(fit: Fit) -> Estimates:
-    """Return `exp(coef)` of a logit. Tests are of a ratio of one, and intervals are the coefficients' mapped by `exp`.
-
-    >>> round(float(je.odds_ratios(je.logit("lfp ~ k5", je.datasets.mroz())).coef[1]), 3)
-    0.418
-    """
-    if fit.info.title not in _LOGITS:
-        raise InputError(
-            f"odds_ratios applies to logit models; exp(coef) is no odds ratio in this one ({fit.info.title})."
-        )
-    count = len(fit.names) - len(fit.info.predictor.model.ancillary_names())
-    xp, coef, se = namespace(fit.coef, fit.se)
-    odds = xp.exp(coef[:count])
-    jacobian = xp.where(np.eye(count, len(coef), dtype=bool), odds[:, None], 0)
-    return estimates(
-        fit, odds, jacobian, fit.names[:count], "Odds ratios", latent=(coef[:count], se[:count]), link="log"
-    )
 
 
 def _predictions(fit: Fit, wanted: str) -> tuple[Any, ...]:

@@ -45,13 +45,15 @@ def one_way_clusters(source: Any, cluster: Any, wanted: str) -> tuple[Clustered 
         raise InputError(
             f"{wanted} treats rows or clusters as independent, but the fit is HAC. Pass blocks of periods as cluster=."
         )
-    cluster = vcov if cluster is None and isinstance(vcov, Cluster) else cluster
+    own = cluster is None and isinstance(vcov, Cluster)
+    cluster = vcov if own else cluster
     if cluster is None:
         return None, ""
     ids = cluster.ids if isinstance(cluster, Cluster) else (cluster,)
     if len(ids) > 1:
         raise InputError(f"{wanted} resamples one set of clusters. Name it with cluster=.")
-    plan, name = dataclasses.replace(source.request, vcov=Cluster(ids[0])).resolve(source.sample)
+    request = dataclasses.replace(source.request, vcov=Cluster(ids[0]))
+    plan, name = (request if own else request.switched(request.vcov, source.sample)).resolve(source.sample)
     return plan, name.removeprefix("CR1")
 
 
@@ -134,7 +136,6 @@ class _Details:
     resampler: _Resampler
     key: Array
     reps: int
-    notes: tuple[str, ...] = ()
 
     def run(self, one: Callable[[Array, _Resampler], Array]) -> Any:
         """Return what `one` finds in every draw, as `(..., reps, k)`."""
@@ -203,7 +204,7 @@ def bootstrap(fit: Fit, reps: int = 999, kind: str = "pairs", cluster: Any = Non
             f"{failed:,} of {reps:,} bootstrap draws gave no estimate of some coefficient, and are left out for it."
         )
         warn(notes[1:])
-    return dataclasses.replace(result, details=dataclasses.replace(details, notes=tuple(notes)))
+    return dataclasses.replace(result, details=details, notes=tuple(notes))
 
 
 def _check(fit: Fit, kind: str, clustered: bool) -> None:

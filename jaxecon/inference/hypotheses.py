@@ -1,5 +1,9 @@
 """Wald, likelihood-ratio and score tests, and the delta method."""
 
+import contextlib
+import inspect
+import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxecon.data.restrictions import read_restrictions
+from jaxecon.data.restrictions import read_restrictions, whole_terms
 from jaxecon.engine.derived import estimates, over_batch, propagate, require_fit
 from jaxecon.engine.index_loss import IndexScorer
 from jaxecon.engine.nonlinear import linearized
@@ -27,12 +31,35 @@ from jaxecon.results.fit import Fit
 from jaxecon.results.test import Test
 
 
-def _linearized(fit: Fit, function: Callable[[Any], Any]) -> tuple[Any, Any, tuple[str, ...]]:
+def _on_coefficients(result: Fit | Estimates, function: Callable[..., Any], coef: Array) -> Any:
+    """Call a user's function with the coefficients: as a vector, or by name if it asks for them so."""
+    structure = getattr(result.description, "structure", None)
+
+    def by_name() -> Any:
+        return dict(zip(map(str, result.names), coef, strict=True)) if structure is None else structure.unflatten(coef)
+
+    with contextlib.suppress(ValueError):  # some built-in functions have no signature
+        parameters = inspect.signature(function).parameters.values()
+        wanted = [own.name for own in parameters if own.default is own.empty and own.kind is not own.VAR_KEYWORD]
+        if len(wanted) > 1 and isinstance(named := by_name(), dict) and set(wanted) <= set(named):
+            return function(**{name: named[name] for name in wanted})
+    try:
+        return function(coef)
+    except (TypeError, IndexError, ValueError, AttributeError) as error:
+        try:
+            return function(by_name())
+        except KeyError as missing:
+            if not isinstance(missing.args[0], str):
+                raise error from None
+            raise InputError(f"There is no coefficient {missing}. They are {listing(result.names, 30)}.") from None
+
+
+def _linearized(fit: Fit | Estimates, function: Callable[..., Any]) -> tuple[Any, Any, tuple[str, ...]]:
     """Return a function's values at the estimate, its Jacobian, and names for the values."""
     names: list[str] = []
 
     def flat(coef: Array) -> tuple[Array, Array]:
-        value = function(coef)
+        value = _on_coefficients(fit, function, coef)
         parts = value if isinstance(value, Mapping) else {"": value}
         arrays = {str(key): jnp.asarray(part, real()) for key, part in parts.items()}
         names[:] = [f"{key}[{i}]" if a.ndim else key for key, a in arrays.items() for i in range(a.size)]
@@ -46,9 +73,14 @@ def _linearized(fit: Fit, function: Callable[[Any], Any]) -> tuple[Any, Any, tup
     return values, jacobian, tuple(f"f{name}" if name[:1] in ("", "[") else name for name in names)
 
 
-@over_batch
-def delta(fit: Fit, function: Callable[[Any], Any]) -> Estimates:
+_over_results = functools.partial(over_batch, kinds=(Fit, Estimates))
+
+
+@_over_results
+def delta(fit: Fit | Estimates, function: Callable[..., Any]) -> Estimates:
     """Estimate `function(fit.coef)` with delta-method standard errors. A dict of values names them.
+
+    The function may instead take the coefficients by name: `lambda b: b["age"]`, or `lambda a, b: a / b`.
 
     >>> fit = je.ols("lwg ~ age + I(age**2)", je.datasets.mroz())
     >>> je.delta(fit, lambda b: {"peak age": -b[1] / (2 * b[2])}).names
@@ -57,56 +89,74 @@ def delta(fit: Fit, function: Callable[[Any], Any]) -> Estimates:
     return estimates(fit, *_linearized(fit, function), "Delta method")
 
 
-@over_batch
-def wald(fit: Fit, restrictions: Any) -> Test:
-    """Test restrictions with the fit's own covariance: F in least squares, else chi-square.
+@_over_results
+def wald(fit: Fit | Estimates, restrictions: Any) -> Test:
+    """Test restrictions on a fit, or on any estimates, with their covariance: F where the table has t, else chi-square.
 
-    They are text such as `"a + b = 1, c = 0"`, a pair `(R, r)`, or a function of `coef` that is zero under the null.
+    They are text such as `"a + b = 1, c = 0"`, whole terms such as `"C(year)"`, a pair `(R, r)`, or a function of
+    `coef` that is zero under the null.
 
     >>> fit = je.logit("lfp ~ k5 + k618 + age", je.datasets.mroz())
     >>> je.wald(fit, "k5 = k618").df.item()
     1
     """
+    names, tested = tuple(map(str, fit.names)), None
     if callable(restrictions):
         excess, jacobian, _ = _linearized(fit, restrictions)
     else:
-        xp, (jacobian, target), coef = namespace(read_restrictions(restrictions, fit.names), fit.coef)
+        if (members := whole_terms(restrictions, names, _terms_of(fit, names))) is not None:
+            restrictions, tested = np.eye(len(names))[members], _not_dropped(fit)[members]
+        xp, (jacobian, target), coef = namespace(read_restrictions(restrictions, names), fit.coef)
+        jacobian = jacobian if tested is None else jacobian * tested[:, None]
         excess = xp.where(jacobian == 0, 0, jacobian * coef).sum(1) - target
+    tested = np.ones(len(jacobian), bool) if tested is None else tested
     loading, inner, df = propagate(fit, jacobian)
-    stat = _wald_statistic(excess, jacobian, loading, inner, fit.facts.get("noise"))
-    count = np.int64(len(jacobian))
+    stat = _wald_statistic(excess, jacobian, loading, inner, tested, getattr(fit, "facts", {}).get("noise"))
     if not is_traced(stat) and np.isnan(stat):
-        _explain_undefined(fit, np.asarray(jacobian))
-    if fit.info.family != "least squares":
-        return Test(stat, count, "Wald test")
-    xp, stat, df = namespace(stat, df)
-    return Test(stat / count, (count, df.min()), "Wald test")
+        _explain_undefined(fit, np.asarray(jacobian), np.asarray(tested))
+    xp, stat, df, count = namespace(stat, df, tested.sum())
+    return Test(stat, count, "Wald test") if df is None else Test(stat / count, (count, df.min()), "Wald test")
+
+
+def _terms_of(result: Fit | Estimates, names: tuple[str, ...]) -> tuple[str, ...]:
+    predictor = getattr(result.description, "predictor", None)
+    return (
+        tuple(re.sub(r"\[[^\]]*\]", "", name) for name in names) if predictor is None else predictor.coefficient_terms()
+    )
+
+
+def _not_dropped(result: Fit | Estimates) -> Any:
+    """Mark the coefficients that a test of their term counts: all but those dropped as collinear."""
+    xp, coef, status = namespace(result.coef, getattr(result, "status", Status.SEPARATED))
+    return ~xp.isnan(coef) | (status != int(Status.OK))
 
 
 @kernel()
-def _wald_statistic(excess: Array, jacobian: Array, loading: Array, inner: Array, noise: Array | None) -> Array:
+def _wald_statistic(
+    excess: Array, jacobian: Array, loading: Array, inner: Array, tested: Array, noise: Array | None
+) -> Array:
     # Orthonormal restrictions test the same thing, without the squared condition number of R V R'.
-    scale = jnp.sqrt(jnp.maximum(jnp.diagonal(inner), jnp.finfo(inner.dtype).tiny))
-    if len(loading) > len(inner):
-        return jnp.asarray(jnp.nan, inner.dtype)
     # The statistic is the same after any fixed recombination, so the one that is chosen needs no derivative.
-    r = qr_factor((loading * scale).T)
+    scale = jnp.sqrt(jnp.maximum(jnp.diagonal(inner), jnp.finfo(inner.dtype).tiny))
+    r = qr_factor(jnp.concatenate([(loading * scale).T, jnp.diag(1.0 * ~tested)]))
     independent = jnp.all(jnp.abs(jnp.diagonal(r)) > tolerance(1e-11) * jnp.linalg.norm(r, axis=0))
     mix = solve_upper(r, jnp.eye(len(r), dtype=r.dtype)).T
     rotated = mix @ loading
-    stat = mahalanobis(mix @ excess, rotated @ inner @ rotated.T, jnp.ones(len(excess), bool))
+    stat = mahalanobis(mix @ excess, rotated @ inner @ rotated.T, tested)
     if noise is not None:  # a perfect fit rejects for certain, unless the restrictions hold to rounding
         rounding = jnp.all(jnp.abs(excess) <= jnp.abs(jacobian) @ noise)
         stat = jnp.where(noise.any(), jnp.where(rounding, jnp.nan, jnp.inf), stat)
-    return jnp.where(independent, stat, jnp.nan)
+    return jnp.where(independent & tested.any(), stat, jnp.nan)
 
 
-def _explain_undefined(fit: Fit, jacobian: np.ndarray) -> None:
+def _explain_undefined(fit: Fit | Estimates, jacobian: np.ndarray, tested: np.ndarray) -> None:
     lacking = (jacobian != 0).any(0) & np.isnan(np.asarray(fit.se))
     if lacking.any():
         terms = listing(name for name, flag in zip(fit.names, lacking, strict=True) if flag)
         raise InputError(f"The restrictions involve {terms}, for which the fit has no estimate or no standard error.")
-    if not np.any(fit.facts.get("noise", 0)):
+    if not tested.any():
+        raise InputError("Every coefficient of the term was dropped as collinear, so there is nothing to test.")
+    if not np.any(getattr(fit, "facts", {}).get("noise", 0)):
         raise InputError(
             "The restrictions are rank-deficient under this covariance: some are redundant or fixed by constraints, "
             "they are not finite at the estimate, or there are more of them than clusters."

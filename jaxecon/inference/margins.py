@@ -2,26 +2,25 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxecon.data import columns
 from jaxecon.data.layout import Layout
-from jaxecon.data.sample import PerRow
-from jaxecon.engine.derived import estimates, over_batch, usable_coef
-from jaxecon.engine.effects import Columns, Effect, average, each_row
-from jaxecon.engine.model import Model
-from jaxecon.engine.prediction import separating_directions
-from jaxecon.engine.scenarios import Change, Scenarios, describe, show
+from jaxecon.data.names import describe_settings, show_all
+from jaxecon.engine.derived import estimates, open_solutions, over_batch, usable_coef, warn_if_undetermined
+from jaxecon.engine.effects import Average, Effect, Target, average, each_row
+from jaxecon.engine.responses import Points
+from jaxecon.engine.scenarios import Groups, Scenarios, Setting, pack_columns
 from jaxecon.errors import InputError, Status, choose, listing
-from jaxecon.numerics.control import is_traced, namespace
-from jaxecon.numerics.rows import Rows
+from jaxecon.numerics.control import anywhere, namespace, select, tie
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit
 
-MAX_GROUPS = 1000
 _TITLES = {
     "dydx": "marginal effects",
     "eyex": "elasticities",
@@ -35,11 +34,19 @@ class Details:
     """What the effects were computed from, so that each row's can be had on request."""
 
     rows_of_effects: Any
-    notes: tuple[str, ...]
 
     @functools.cached_property
     def individual(self) -> Any:
         return self.rows_of_effects()
+
+
+class _Contrast(NamedTuple):
+    """One effect of a variable."""
+
+    variable: str
+    label: str
+    levels: tuple[Any, Any] | None = None  # to and from; None for a derivative
+    binary_if: Any = None  # a traced flag, under which a derivative gives way to the change from 0 to 1
 
 
 @over_batch
@@ -63,164 +70,150 @@ def margins(
     ('k5', 'age', 'wc[T.yes]')
     """
     choose("kind", kind, _TITLES)
-    model = getattr(fit._predictor("margins"), "model", None)
-    scenarios = Scenarios(fit)
-    assert model is not None
-    choose("predict", predict, [name for name in model.kinds if name != "probability"])
-    names = _chosen(scenarios, variables)
+    predictor, scenarios = fit._predictor("margins"), Scenarios(fit)
+    choose("predict", predict, [name for name in predictor.model.kinds if name != "probability"])
+    contrasts, notes = _contrasts(scenarios, variables, kind)
     at_mean = isinstance(at, str) and at == "mean"
     settings = [{}] if at is None or at_mean else scenarios.grid(at)
-    labels, groups = _groups(scenarios, by)
-    job = _Job(fit, scenarios, model, predict, kind, groups, len(labels))
-
-    effects = [(name, *pair) for name in names for pair in _contrasts(scenarios, name, kind, variables is None)]
-    if not effects:
-        raise InputError("The model has no continuous variable, and a factor has no elasticity.")
-    run = job.at_means if at_mean else job.averaged
-    found = [run(effects, setting) for setting in settings]
-    xp, found = namespace(found)
+    target = Target(predictor.model, predict, kind.startswith("ey"))
+    job = _Job(fit, target, kind.endswith("ex"), contrasts, scenarios.groups(by))
+    xp, found = namespace([job.at_means(scenarios) if at_mean else job.averaged(scenarios, own) for own in settings])
     # From (settings, effects, groups, outcomes) to effects first.
-    values, jacobian = (xp.swapaxes(xp.stack(part), 0, 1) for part in zip(*found, strict=True))
-    outcomes = model.outcomes() if values.shape[-1] > 1 else ("",)
+    values, jacobian, lost = (
+        xp.swapaxes(xp.asarray([[effect[part] for effect in own] for own in found]), 0, 1) for part in range(3)
+    )
+    outcomes = target.model.outcomes() if values.shape[-1] > 1 else ("",)
     terms = tuple(
-        label + "".join(f" | {part}" for part in (describe(setting), group, outcome) if part)
-        for _, label, _ in effects
-        for setting in settings
-        for group in labels
+        contrast.label + "".join(f" | {part}" for part in (setting, group, outcome) if part)
+        for contrast in contrasts
+        for setting in describe_settings(settings)
+        for group in job.groups.labels
         for outcome in (outcomes if len(outcomes) == values.shape[-1] else map(str, range(values.shape[-1])))
     )
-    if xp is np and int(fit.status) == Status.OK and kind.startswith("ey") and np.isnan(values).any():
-        raise InputError(f"kind={kind!r} is undefined here: it takes the log of predictions that are not all positive.")
-
-    discrete = [label for _, label, levels in effects if levels is not None]
-    notes = (f"Discrete change from the base level: {listing(discrete)}.",) if discrete else ()
+    if xp is np and int(fit.status) == Status.OK and np.isnan(values[~lost]).any():
+        cause = "it takes the log of predictions that are not all positive" if target.logged else "a term is not finite"
+        raise InputError(f"kind={kind!r} is undefined here: {cause}.")
+    warn_if_undetermined(fit, lost, "Some effects")
     title = f"{_TITLES[kind].capitalize()} at the means" if at_mean else f"Average {_TITLES[kind]}"
-    details = Details(functools.partial(job.individual, effects, settings), notes)
-    return estimates(
-        fit, values.ravel(), jacobian.reshape(len(terms), -1), terms, title, estimable=True, details=details
-    )
+    title += "" if predict == "response" else f" on the {predict} prediction"
+    details = Details(functools.partial(job.individual, settings))
+    jacobian = jacobian.reshape(len(terms), -1)
+    return estimates(fit, values.ravel(), jacobian, terms, title, estimable=True, notes=notes, details=details)
 
 
-def _chosen(scenarios: Scenarios, variables: Any) -> Sequence[str]:
+def _contrasts(scenarios: Scenarios, variables: Any, kind: str) -> tuple[list[_Contrast], tuple[str, ...]]:
+    """Return the effects to estimate, and notes on them. The default list leaves out what has no such effect."""
     names = scenarios.variables if variables is None else [variables] if isinstance(variables, str) else list(variables)
     if not names:
         raise InputError("There are no variables to take effects of.")
-    return [scenarios.require(name, "variables") for name in names]
-
-
-def _contrasts(scenarios: Scenarios, name: str, kind: str, by_default: bool) -> Iterator[tuple[str, Any]]:
-    """Yield the label of each of a variable's effects, with its pair of levels or None for a derivative."""
-    levels = scenarios.levels(name)
-    if levels is None:
-        yield name, None
-    elif not kind.endswith("ex"):
-        plain = levels == [0, 1] and not columns.is_labels(scenarios.values(name))
-        yield from ((name if plain else f"{name}[T.{show(level)}]", (level, levels[0])) for level in levels[1:])
-    elif not by_default:
-        raise InputError(f"kind={kind!r} is undefined for {name}, which is discrete. Use 'dydx' or 'eydx'.")
-
-
-def _groups(scenarios: Scenarios, by: Any) -> tuple[list[str], Any]:
-    """Return the groups' labels and each row's code."""
-    if by is None:
-        return [""], None
-    sample = scenarios.sample
-    known = isinstance(by, str) and by in scenarios.variables
-    values = scenarios.values(by) if known else sample.vector(PerRow(by, "level"), "by")
-    if is_traced(values):
-        raise InputError("by must be concrete, since the groups set the shape of the result.")
-    import pandas as pd
-
-    present = pd.Categorical(sample.observed(values)).remove_unused_categories().categories
-    if len(present) > MAX_GROUPS:
-        raise InputError(f"by has {len(present):,} groups, over the limit of {MAX_GROUPS:,}. See .individual.")
-    prefix = by if isinstance(by, str) else getattr(by, "name", None) or "group"
-    return [describe({prefix: level}) for level in present], np.maximum(present.get_indexer(values), 0)
+    found: list[_Contrast] = []
+    stepped, only_stepped = [], []
+    for name in (scenarios.require(name, "variables") for name in names):
+        if (levels := scenarios.levels(name)) is None:
+            influence = scenarios.influence(name)
+            stepped += [name] * (influence.smoothly and influence.by_steps)
+            only_stepped += [name] * (not influence.smoothly)
+            found += [_Contrast(name, name, None, scenarios.binary_if(name))] * influence.smoothly
+        elif not kind.endswith("ex"):
+            plain = levels == [0, 1] and not scenarios.observed(name).is_labels
+            for level, shown in list(zip(levels, show_all(levels), strict=True))[1:]:
+                found.append(_Contrast(name, name if plain else f"{name}[T.{shown}]", (level, levels[0])))
+        elif variables is not None:
+            raise InputError(f"kind={kind!r} is undefined for {name}, which is discrete. Use 'dydx' or 'eydx'.")
+    if only_stepped and (variables is not None or not found):
+        raise InputError(
+            f"{listing(only_stepped)} enters the model only through steps, so it has no derivative. "
+            "Make the step a column, or compare fit.predictions(at=..., average=True)."
+        )
+    if not found:
+        raise InputError("The model has no continuous variable, and a factor has no elasticity.")
+    notes = {
+        "Discrete change from the base level": [contrast.label for contrast in found if contrast.levels is not None],
+        "Steps are held fixed in": stepped,
+        "Left out, as entering only through steps": only_stepped,
+    }
+    return found, tuple(f"{note}: {listing(names)}." for note, names in notes.items() if names)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Job:
     fit: Fit
-    scenarios: Scenarios
-    model: Model
-    predict: str
-    kind: str
-    groups: Any
-    count: int
+    target: Target
+    proportional: bool  # a derivative is multiplied by its variable
+    contrasts: Sequence[_Contrast]
+    groups: Groups
 
-    def _run(self, function: Any, rows: Rows, imposed: Any, effect: Effect, *more: Any) -> Any:
-        fixed = (self.model, self.predict, self.kind.startswith("ey"), usable_coef(self.fit))
-        return function(*fixed, separating_directions(self.fit), rows, imposed, effect, *more)
+    def _resolved(self, compute: Callable[[_Contrast], Any], contrast: _Contrast) -> Any:
+        """Compute an effect. For a traced variable, the discrete change runs only if some lane is 0 or 1."""
+        found, flag = compute(contrast), contrast.binary_if
+        if flag is None:
+            return found
+        if self.proportional:
+            return jax.tree.map(lambda part: part if part.dtype == bool else jnp.where(flag, jnp.nan, part), found)
+        discrete = contrast._replace(levels=(1.0 * flag, 0.0 * flag))
+        return lax.cond(anywhere(flag), lambda: select(flag, compute(discrete), found), lambda: tie(found, flag))
 
-    def _in_sample(self, effects: Any, setting: dict[str, Any]) -> Iterator[tuple[Rows, Any, Effect]]:
-        """Yield the inputs for one effect at a time, so that memory does not grow with their number."""
-        scenarios, sample = self.scenarios, self.scenarios.sample
-        layout, rows = self.fit.info.predictor.sample_rows(self.fit, {})
-        rows = rows._replace(
-            weights=layout.pack(scenarios.weights),
-            y=None if self.groups is None else layout.pack(self.groups, np.int32),
+    def _run(self, function: Callable[..., Any], points: Points, *more: Any) -> Any:
+        return function(self.target, usable_coef(self.fit), open_solutions(self.fit), points, *more)
+
+    def _in_sample(self, scenarios: Scenarios, setting: Setting, function: Any, *more: Any) -> Iterator[Any]:
+        """Yield one effect at a time, so that memory does not grow with their number."""
+        layout, points = self.fit.info.predictor.sample_points(self.fit, {})
+        codes = None if self.groups.codes is None else layout.pack(self.groups.codes, np.int32)
+        points, variable = (
+            points._replace(weights=layout.pack(scenarios.weights), groups=codes),
+            scenarios.under(setting),
         )
-        imposed = _packed(sample.layout, scenarios.changes(setting)) if setting else None
-        for name, _, levels in effects:
-            if levels is None:
-                scale = setting.get(name, scenarios.values(name)) if self.kind.endswith("ex") else None
-                scale = None if scale is None else _packed(layout, [{0: scale}])[0].values
-                yield rows, imposed, Effect(_packed(layout, scenarios.slopes(setting, name)), None, scale)
+        imposed = scenarios.values(variable, setting).packed(layout) if setting else None
+
+        def compute(contrast: _Contrast) -> Any:
+            name = contrast.variable
+            if contrast.levels is None:
+                scale = pack_columns(layout, [variable(name).data]) if self.proportional else None
+                effect = Effect(imposed, scenarios.slopes(variable, name).packed(layout), None, scale)
             else:
-                ends = (_packed(layout, scenarios.changes({**setting, name: level}, name)) for level in levels)
-                yield rows, imposed, Effect(*ends, None)  # type: ignore[call-arg]
+                ends = (scenarios.values(scenarios.under({**setting, name: end}), [name]) for end in contrast.levels)
+                effect = Effect(imposed, *(end.packed(layout) for end in ends))
+            return self._run(function, points._replace(effect=effect), *more)
 
-    def averaged(self, effects: Any, setting: dict[str, Any]) -> tuple[Any, Any]:
-        xp, found = namespace([self._run(average, *inputs, self.count) for inputs in self._in_sample(effects, setting)])
-        return tuple(xp.stack(part) for part in zip(*found, strict=True))
+        return (self._resolved(compute, contrast) for contrast in self.contrasts)
 
-    def individual(self, effects: Any, settings: list[dict[str, Any]]) -> Any:
-        unpack = self.scenarios.sample.layout.unpack
-        found = [[unpack(self._run(each_row, *inputs)) for inputs in self._in_sample(effects, s)] for s in settings]
-        xp, found = namespace(found)
-        return xp.swapaxes(xp.asarray(found), 0, 1).reshape(-1, self.scenarios.sample.n).T
+    def averaged(self, scenarios: Scenarios, setting: Setting) -> list[Average]:
+        return list(self._in_sample(scenarios, setting, average, len(self.groups.labels)))
 
-    def at_means(self, effects: Any, _: dict[str, Any]) -> tuple[Any, Any]:
-        scenarios, layout = self.scenarios, Layout(1, 1, 1)
-        found = []
-        for group in range(self.count):
-            weights = scenarios.weights if self.groups is None else scenarios.weights * (self.groups == group)
-            designs = scenarios.designs_at_means([{}], weights)
-            rows = self.fit.info.predictor.rows_at_means(layout, designs, scenarios.arguments(weights))
-            found.append([self._run(average, rows, None, self._at_means(e, weights), 1) for e in effects])
-        xp, found = namespace(found)
-        return tuple(
-            xp.stack([xp.concatenate([own[e][part] for own in found]) for e in range(len(effects))]) for part in (0, 1)
-        )
+    def individual(self, settings: Sequence[Setting]) -> Any:
+        scenarios = Scenarios(self.fit)
+        unpack = scenarios.sample.layout.unpack
+        xp, found = namespace([list(map(unpack, self._in_sample(scenarios, own, each_row))) for own in settings])
+        return xp.swapaxes(xp.asarray(found), 0, 1).reshape(-1, scenarios.sample.n).T
 
-    def _at_means(self, effect: Any, weights: Any) -> Effect:
-        scenarios, (name, _, levels) = self.scenarios, effect
+    def at_means(self, scenarios: Scenarios) -> list[Average]:
+        codes = self.groups.codes
+        shares = [True] if codes is None else [codes == group for group in range(len(self.groups.labels))]
+        xp, found = namespace([self._at_means_of(scenarios, scenarios.weights * members) for members in shares])
+        return [Average(*map(xp.concatenate, zip(*groups, strict=True))) for groups in zip(*found, strict=True)]
 
-        def whole(designs: Any, column: int = 0) -> tuple[Columns, ...]:
-            return tuple(
-                Columns(np.arange(len(design), dtype=np.int32)[None], design[None, :, column, None])
-                for design in designs
-            )
+    def _at_means_of(self, scenarios: Scenarios, weights: Any) -> list[Average]:
+        center = scenarios.at_means([{}], weights)
+        layout: Layout
+        layout, points = self.fit.info.predictor.points_at_means(scenarios, center, weights, {})
 
-        if levels is not None:
-            designs = scenarios.designs_at_means([{name: level} for level in levels], weights)
-            return Effect(whole(designs), whole(designs, 1), None)
-        means = scenarios.means(weights)
-        slopes = [
-            {j: scenarios.average(v, weights) if np.ndim(v) else v for j, v in change.items()}
-            for change in scenarios.slopes(means, name)
-        ]
-        scale = _packed(Layout(1, 1, 1), [{0: means[name]}])[0].values if self.kind.endswith("ex") else None
-        return Effect(_packed(Layout(1, 1, 1), slopes), None, scale)
+        def compute(contrast: _Contrast) -> Average:
+            name = contrast.variable
+            if contrast.levels is None:
+                scale = (
+                    pack_columns(layout, [scenarios.mean(scenarios.observed(name).data, weights, name)])
+                    if self.proportional
+                    else None
+                )
+                effect = Effect(
+                    None, center.averaged(scenarios.slopes(center.variable, name)).packed(layout), None, scale
+                )
+            else:
+                ends = (scenarios.at_means([{name: end}], weights) for end in contrast.levels)
+                effect = Effect(
+                    None, *(end.averaged(scenarios.values(end.variable, [name])).packed(layout) for end in ends)
+                )
+            return self._run(average, points._replace(effect=effect), 1)
 
-
-def _packed(layout: Layout, changes: list[Change]) -> tuple[Columns, ...]:
-    def pack(change: Change) -> Columns:
-        xp, values = namespace(list(change.values()))
-        if any(value.ndim for value in values):
-            packed = layout.pack(xp.stack([xp.broadcast_to(value, (layout.n,)) for value in values]))
-        else:
-            packed = xp.broadcast_to(xp.asarray(values, float).reshape(1, -1, 1), (layout.blocks, len(values), 1))
-        return Columns(np.broadcast_to(np.array(list(change), np.int32), (layout.blocks, len(change))), packed)
-
-    return tuple(map(pack, changes))
+        return [self._resolved(compute, contrast) for contrast in self.contrasts]

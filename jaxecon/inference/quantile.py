@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxecon.covariance.cluster import Cluster
+from jaxecon.data.names import show_all
 from jaxecon.engine import quantile as engine
 from jaxecon.engine import quantile_covariance
 from jaxecon.engine.derived import require_fit
@@ -71,7 +72,7 @@ def across_taus(fit: Fit) -> Estimates:
         joint, source.problem.to_coef, fit.coef, fit.se, fit.df, fit.nobs
     )
     loading = xp.where(xp.isnan(se).reshape(-1, 1), xp.nan, xp.kron(xp.eye(len(coef)), to_coef))
-    labels = range(len(coef)) if is_traced(source.taus) else [f"tau={tau:g}" for tau in source.taus]
+    labels = range(len(coef)) if is_traced(source.taus) else [f"tau={tau}" for tau in show_all(source.taus.tolist())]
     names = tuple(f"{name} | {label}" for label in labels for name in fit.names)
     inner = xp.nan_to_num(joint.reshape(coef.size, -1))
     return Estimates(

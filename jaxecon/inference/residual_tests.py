@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxecon.data.matrix import pack_matrix, read_matrix
+from jaxecon.data.matrix import read_matrix
 from jaxecon.data.sample import PerRow
-from jaxecon.data.table import Table
 from jaxecon.engine.derived import require_fit
 from jaxecon.engine.index_loss import IndexScorer
 from jaxecon.engine.least_squares import least_squares
@@ -88,9 +87,7 @@ def breusch_pagan(fit: Fit, regressors: Any = None, *, studentize: bool = True) 
     source, rows = _regression(fit, "breusch_pagan")
     sample, design = source.sample, rows.X[0]
     if regressors is not None:
-        table = Table(n=sample.n)
-        table.index = None if sample.table.index is None else sample.table.index[sample.used()]
-        design = pack_matrix(sample.layout, *read_matrix(regressors, False, table)[:2])
+        design = read_matrix(regressors, False, sample.table.subset(sample.used())).regressors.pack(sample.layout)
     intercept = regressors is None and source.has_intercept()
     return _variance_test(_variance_regression(rows, design, intercept, False), "Breusch-Pagan test", studentize)
 
@@ -115,9 +112,8 @@ def _in_time_order(fit: Fit, time: Any, test: str) -> tuple[Rows, Array, Any]:
     sample = source.sample
     if "freq_weights" in sample.vectors:
         raise InputError(f"{test} cannot use freq_weights: repeated rows would share one period.")
-    known = source.request.per_row().get("time") or sample.given.get("time")
-    argument = known if time is None else PerRow(time, "period")
-    order, periods, valid = time_order(None if argument is None else sample.vector(argument, "time"), sample)
+    known = source.request.vectors(sample).get("time", sample.vectors.get("time"))
+    order, periods, valid = time_order(known if time is None else sample.vector(PerRow(time, "period"), "time"), sample)
     return _ordered(rows, order), periods, valid
 
 

@@ -47,7 +47,7 @@ class Binary(Model):
 
 
 class Logit(Binary):
-    title, link = "Logit", "logit"
+    title, link, log_scales = "Logit", "logit", ("odds",)
     row_loss, quantile = staticmethod(losses.logit), staticmethod(special.logit)
 
 

@@ -35,7 +35,8 @@ class Latent(Model):
     `1 / sigma`.
     """
 
-    null_is_start = False
+    null_is_start = gaps_are_indices = False
+    linear_kinds: ClassVar[tuple[str, ...]] = ("index", "latent")
     kinds: ClassVar[tuple[str, ...]] = ("response", "index", "latent")
 
     def widths(self) -> tuple[int, ...]:
@@ -113,6 +114,7 @@ class Interval(Latent):
     """The outcome's parts are the lower bound, the log spread, the upper bound, and which bounds are finite."""
 
     title = "Interval regression"
+    linear_kinds = Latent.kinds
 
     def pull(self, gaps: Any, y: Any) -> Array:
         bracket = 1 - y[3] * y[4] * (y[0] == y[2])

@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple, TypedDict
 
-from jaxecon.data.sample import PerRow, Sample, read_sample
+from jaxecon.data.reading import read_sample
+from jaxecon.data.sample import PerRow, Sample
 from jaxecon.engine.likelihood import fit_likelihood
 from jaxecon.engine.model import Model
 from jaxecon.engine.requests import LIKELIHOOD, Request

@@ -1,7 +1,7 @@
 """Models of a count."""
 
 import dataclasses
-from typing import Any, Unpack
+from typing import Any, ClassVar, Self, Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,11 +10,12 @@ from jax.scipy.special import gammaln, logit, xlogy
 
 from jaxecon import losses
 from jaxecon.data import outcomes
+from jaxecon.data.sample import Sample
 from jaxecon.engine.model import Model
 from jaxecon.engine.prediction import Predictor
 from jaxecon.errors import InputError, choose, whole_number
 from jaxecon.models.common import LikelihoodOptions, Setup, set_up
-from jaxecon.numerics.control import is_traced
+from jaxecon.numerics.control import is_traced, ratio
 from jaxecon.numerics.rows import Rows, mean
 from jaxecon.numerics.special import sigmoid
 from jaxecon.results.fit import Fit
@@ -29,7 +30,8 @@ class Count(Model):
 
     dispersed: bool = False
     largest: int = 0  # the last count whose probability is predicted
-    kinds = ("response", "index", "probability")
+    kinds = ("response", "index", "probability", "positive")
+    log_scales: ClassVar[tuple[str, ...]] = ("rate",)
 
     @property
     def convex(self) -> bool:  # type: ignore[override]
@@ -90,6 +92,8 @@ class Count(Model):
         alpha = coef[-1] if self.dispersed else None
         if kind == "response":
             return self.mean(indices, alpha)
+        if kind == "positive":
+            return -jnp.expm1(-self.row_loss(indices, jnp.zeros_like(indices[0]), alpha, False))
         return jnp.exp(-self.row_loss(indices, jnp.arange(self.largest + 1.0)[:, None], alpha, True))
 
 
@@ -101,6 +105,12 @@ class Poisson(Count):
 
     def unit(self, rows: Rows) -> Array:
         return jnp.vdot(rows.weights, rows.y)
+
+    def statistics(self, gaps: Array, y: Array) -> dict[str, Array]:
+        """Return Pearson's squares, and the score and variance of Dean and Lawless's test of overdispersion."""
+        mean = jnp.exp(gaps[0])
+        squares = jnp.square(y - mean)
+        return {"pearson": ratio(squares, mean), "excess_squares": squares - y, "their_variance": 2 * mean**2}
 
     def least_loss(self, y: Array) -> Array:
         return y - xlogy(y, y)
@@ -117,6 +127,7 @@ class TwoPart(Count):
     """A count and a logit for its zeros, each with its own design."""
 
     convex = null_is_start = False
+    log_scales = ("rate", "odds")
 
     def widths(self) -> tuple[int, ...]:
         return (1, *super().widths())
@@ -161,6 +172,8 @@ class ZeroInflated(TwoPart):
 
 
 class Hurdle(TwoPart):
+    gaps_are_indices = False
+
     @property
     def title(self) -> str:  # type: ignore[override]
         return f"{'Negative binomial' if self.dispersed else 'Poisson'} hurdle"
@@ -189,6 +202,25 @@ class CountPredictor(Predictor):
 
     largest: int | None = None
 
+    @classmethod
+    def of(cls, model: Model, sample: Sample, **constants: Any) -> Self:
+        y = outcomes.continuous(sample)
+        largest = None if is_traced(y) else max(int(sample.observed(y).max()), 1)
+        return dataclasses.replace(super().of(model, sample, **constants), largest=largest)
+
+    def doubts(self, facts: dict[str, Any], df_resid: Any) -> list[str]:
+        if "pearson" not in facts or int(df_resid) <= 0:
+            return []
+        dispersion = (
+            float(facts["pearson"]) / float(facts["total_weight"]) * (1 + int(facts["n_params"]) / int(df_resid))
+        )
+        if dispersion < 1.5 or float(facts["excess_squares"]) < 4 * float(facts["their_variance"]) ** 0.5:
+            return []
+        return [
+            f"The counts vary {dispersion:.3g} times as much as a Poisson's, so the classical standard errors are too "
+            "small. Use vcov='HC1', or je.negbin."
+        ]
+
     def model_for(self, kind: str, options: dict[str, Any]) -> Model:
         if kind != "probability":
             return super().model_for(kind, options)
@@ -199,8 +231,7 @@ class CountPredictor(Predictor):
 
 
 def _fit(model: Count, setup: Setup, y: Any) -> Fit:
-    largest = None if is_traced(y) else max(int(setup.sample.observed(y).max()), 1)
-    return setup.fit(model, y, predictor=dataclasses.replace(CountPredictor.of(model, setup.sample), largest=largest))
+    return setup.fit(model, y, predictor=CountPredictor.of(model, setup.sample))
 
 
 def poisson(X: Any, y: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
@@ -237,7 +268,9 @@ def _two_part(kind: type[TwoPart], X: Any, y: Any, dist: str, zero: Any, options
         raise InputError(f"The outcome {sample.outcome} has no zeros, so there is no zero part to estimate.")
     if zero is None:
         setup = setup._replace(
-            sample=dataclasses.replace(sample, designs=sample.designs * 2, codings=sample.codings * 2)
+            sample=dataclasses.replace(
+                sample, designs=sample.designs * 2, codings=sample.codings * 2, rounding=sample.rounding * 2
+            )
         )
     return _fit(model, setup, y)
 

@@ -15,7 +15,7 @@ from jaxecon.data.parameters import Structure, flatten
 from jaxecon.data.records import pack_records, read_array, read_records
 from jaxecon.data.sample import PerRow, Sample
 from jaxecon.data.table import Table, is_table
-from jaxecon.engine.derived import estimates, over_batch, usable_coef
+from jaxecon.engine.derived import estimates, over_batch
 from jaxecon.engine.nonlinear import curve, curve_jacobian, fit_curve
 from jaxecon.engine.prediction import with_new_outcome
 from jaxecon.engine.requests import LEAST_SQUARES, LIKELIHOOD, Request
@@ -23,7 +23,7 @@ from jaxecon.engine.rowwise import RowwiseScorer, minimize_rowwise
 from jaxecon.engine.source import Source, conclude
 from jaxecon.errors import InputError, Status, choose
 from jaxecon.models.common import check_options
-from jaxecon.numerics.control import is_traced
+from jaxecon.numerics.control import is_traced, namespace
 from jaxecon.numerics.digests import digest
 from jaxecon.numerics.kept import Kept
 from jaxecon.numerics.precision import real
@@ -218,6 +218,12 @@ class CurvePredictor:
     def outcomes(self) -> tuple[str, ...]:
         return ()
 
+    def coefficient_terms(self) -> tuple[str, ...]:
+        return self.structure.names()
+
+    def doubts(self, facts: dict[str, Any], df_resid: Any) -> list[str]:
+        return []
+
     def _inputs(self, fit: Fit, new: Any, kind: str, options: dict[str, Any]) -> tuple[Staged, Any]:
         choose("kind", kind, ("response",))
         if options:
@@ -251,4 +257,7 @@ class CurvePredictor:
 
 def _curve_coef(fit: Fit) -> Any:
     # Zero stands in for no parameter of a nonlinear function.
-    return fit.coef if fit._source is None else usable_coef(fit)
+    if fit._source is None:
+        return fit.coef
+    xp, coef, status = namespace(fit._source.optimum.coef, fit.status)
+    return xp.where(status == int(Status.BAD_INPUT), xp.nan, coef)

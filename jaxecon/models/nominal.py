@@ -11,10 +11,12 @@ from jax import Array
 from jaxecon import losses
 from jaxecon.data import outcomes
 from jaxecon.data.choices import ChoiceSets
+from jaxecon.data.names import show
 from jaxecon.data.sample import PerRow
 from jaxecon.engine.choices import ChoicePredictor, ChoiceShare, GroupRequest
 from jaxecon.engine.likelihood import fit_likelihood
 from jaxecon.engine.model import Model
+from jaxecon.errors import InputError, listing
 from jaxecon.models.common import LikelihoodOptions, set_up, with_intercept
 from jaxecon.models.ordered import Levelled
 from jaxecon.numerics.rows import Rows, mean
@@ -23,6 +25,8 @@ from jaxecon.results.fit import Fit
 
 class Choice(Model):
     """Each gap is a rival alternative's advantage over the one chosen."""
+
+    gaps_are_indices = False
 
     def chosen(self, y: Any) -> Array:
         raise NotImplementedError
@@ -43,11 +47,22 @@ class Choice(Model):
         return slopes
 
 
+@dataclasses.dataclass(frozen=True)
 class MultinomialLogit(Choice, Levelled):
-    title = "Multinomial logit"
+    """There is an index for each level but the `base`."""
+
+    base: int = 0
+
+    title, log_scales = "Multinomial logit", ("odds",)
 
     def widths(self) -> tuple[int, ...]:
         return (len(self.levels) - 1,)
+
+    def _with_base(self, indices: Array) -> Array:
+        return jnp.concatenate([indices[: self.base], jnp.zeros_like(indices[:1]), indices[self.base :]])
+
+    def remarks(self) -> tuple[tuple[str, str], ...]:
+        return (("Base outcome", self.levels[self.base]),)
 
     def offset_loading(self) -> np.ndarray:
         return np.ones(self.widths())
@@ -56,17 +71,20 @@ class MultinomialLogit(Choice, Levelled):
         return y == jnp.arange(len(self.levels))[:, None]
 
     def gaps(self, indices: Array, y: Array) -> Array:
-        return super().gaps(jnp.pad(indices, ((1, 0), (0, 0))), y)
+        return super().gaps(self._with_base(indices), y)
 
     def start(self, rows: Rows) -> tuple[Array, ...]:
         shares = self.shares(rows)
-        return (jnp.log(shares[1:] / shares[0]) - (0 if rows.offset is None else mean(rows, rows.offset)),)
+        return (
+            jnp.log(jnp.delete(shares, self.base) / shares[self.base])
+            - (0 if rows.offset is None else mean(rows, rows.offset)),
+        )
 
     def names(self, columns: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
-        return tuple(f"{level}: {name}" for level in self.levels[1:] for name in columns[0])
+        return tuple(f"{level}: {name}" for j, level in enumerate(self.levels) if j != self.base for name in columns[0])
 
     def predict(self, kind: str, indices: Array, coef: Array, setting: Any) -> Array:
-        return jax.nn.softmax(jnp.pad(indices, ((1, 0), (0, 0))), axis=0)
+        return jax.nn.softmax(self._with_base(indices), axis=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,8 +116,10 @@ class ConditionalLogit(Choice):
         return columns[0][1:]
 
 
-def multinomial_logit(X: Any, y: Any = None, *, levels: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
-    """Fit `P(y = j) ∝ exp(x'b_j)`. The first level is the base, and coefficients run outcome by outcome.
+def multinomial_logit(
+    X: Any, y: Any = None, *, levels: Any = None, base: Any = None, **options: Unpack[LikelihoodOptions]
+) -> Fit:
+    """Fit `P(y = j) ∝ exp(x'b_j)`. Coefficients run outcome by outcome, against `base`, by default the first level.
 
     `levels` lists the outcome's values in another order. A traced outcome is codes from zero and needs `levels`,
     their count or their names. An offset is added to every log odds against the base.
@@ -109,7 +129,10 @@ def multinomial_logit(X: Any, y: Any = None, *, levels: Any = None, **options: U
     """
     setup = set_up(X, y, options)
     codes, names = outcomes.levelled(setup.sample, levels, ordered=False)
-    return setup.fit(MultinomialLogit(names), codes)
+    shown = names[0] if base is None else show(base, 15)
+    if shown not in names:
+        raise InputError(f"base={base!r} is not a level of the outcome. They are {listing(names)}.")
+    return setup.fit(MultinomialLogit(names, names.index(shown)), codes)
 
 
 def conditional_logit(X: Any, y: Any = None, *, group: Any, **options: Unpack[LikelihoodOptions]) -> Fit:

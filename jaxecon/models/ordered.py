@@ -40,7 +40,7 @@ class Ordered(Levelled):
     The indices are `x'b` and the cut points below and above the row's level.
     """
 
-    absorbs_intercept = True
+    absorbs_intercept, gaps_are_indices = True, False
     interval_loss: ClassVar[Any]
     quantile: ClassVar[Any]
 
@@ -88,7 +88,7 @@ class Ordered(Levelled):
 
 
 class OrderedLogit(Ordered):
-    title = "Ordered logit"
+    title, log_scales = "Ordered logit", ("odds",)
     interval_loss, quantile = staticmethod(losses.logistic_interval), staticmethod(special.logit)
 
 

@@ -69,7 +69,7 @@ def elastic_net(X: Any, y: Any = None, *, l1_ratio: Any = 0.5, **options: Unpack
         _FAMILIES[family], coding.intercept, _flag(options.get("standardize", True)), mix, wide
     )
     response, sample = _outcome(family, sample)
-    rows = sample.rows(response)
+    rows = sample.rows(response, penalized=True)
     rows = rows._replace(weights=tie(rows.weights, (rows, lam, l1_ratio, factors)))
     length = sample.layout.run_length(256)
     data, sums = penalized.prepare(settings, rows, length)
@@ -192,7 +192,17 @@ def _fit_path(info: Info, source: PathSource, lam: Any, folds: Any) -> Path:
         _report(status, lams)
     measure = "mean squared error" if info.family == "gaussian" else "deviance"
     cv = None if validation is None else CrossValidation(lams, validation[0], validation[1], measure)
-    path = Path(lams, coefs, status, source.sample.nobs(), np.int64(source.sample.n_dropped), cv, info, False)
+    path = Path(
+        lams,
+        coefs,
+        status,
+        source.sample.nobs(),
+        np.int64(source.sample.n_dropped),
+        cv,
+        info,
+        False,
+        source.sample.learned,
+    )
     path = dataclasses.replace(path, _source=dataclasses.replace(source, working=working))
     path = path.pick(np.int64(0)) if np.ndim(lam) == 0 else path
     return path if xp is not np else dataclasses.replace(jax.device_put(path), _source=path._source)

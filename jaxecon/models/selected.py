@@ -13,10 +13,12 @@ from jaxecon.engine import paths
 from jaxecon.engine.least_squares import least_squares
 from jaxecon.engine.likelihood import fit_likelihood
 from jaxecon.engine.model import Model
-from jaxecon.engine.prediction import Predictor, predict_block
+from jaxecon.engine.prediction import Predictor
 from jaxecon.engine.requests import LEAST_SQUARES, LIKELIHOOD, Request
+from jaxecon.engine.responses import Points, predict_block
 from jaxecon.engine.source import Source
 from jaxecon.errors import InputError, Status, choose
+from jaxecon.models.count import Count, CountPredictor
 from jaxecon.models.linear import linear_fit
 from jaxecon.numerics.compiling import kernel
 from jaxecon.numerics.control import is_traced, namespace
@@ -27,44 +29,24 @@ from jaxecon.results.fit import Fit
 from jaxecon.results.path import Path
 from jaxecon.solvers.minimize import Options
 
+_IGNORES_SELECTION = "The terms were selected on these same data, and the standard errors take no account of that."
+
 
 @kernel("model", "kind")
-def _predict_each(model: Model, kind: str, coefs: Array, rows: Rows) -> Array:
-    return map_rows(lambda block: jax.vmap(lambda coef: predict_block(model, kind, coef, None, block)[0])(coefs), rows)
+def _predict_each(model: Model, kind: str, coefs: Array, points: Points) -> Array:
+    return map_rows(lambda block: jax.vmap(lambda coef: predict_block(model, kind, coef, block)[0])(coefs), points)
 
 
 class PathPredictor(Predictor):
     @derived
     def predict_path(self, path: Any, new: Any, kind: str, **options: Any) -> Any:
         choose("kind", kind, ("response", "index"))
-        layout, rows = self.sample_rows(path, options) if new is None else self.new_rows(path, new, options)
+        if path.learned and np.ndim(path.nobs):
+            return jax.vmap(lambda one: self.predict_path(one, new, kind, **options))(path)
+        layout, points = self.sample_points(path, options) if new is None else self.new_points(path, new, options)
         _, coefs = namespace(path.coef)
-        values = _predict_each(self.model, kind, coefs.reshape(-1, coefs.shape[-1]), rows)
+        values = _predict_each(self.model, kind, coefs.reshape(-1, coefs.shape[-1]), points)
         return layout.unpack(values).reshape(*coefs.shape[:-1], layout.n)
-
-
-@dataclasses.dataclass(frozen=True)
-class SelectedCoding:
-    """Some of another coding's columns."""
-
-    whole: Any
-    positions: tuple[int, ...]
-    variables: tuple[str, ...] = ()  # effects of variables would need the columns that were left out
-
-    @property
-    def intercept(self) -> bool:
-        return self.whole.intercept
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(np.array(self.whole.names, object)[list(self.positions)])
-
-    @property
-    def terms(self) -> tuple[str, ...]:
-        return tuple(np.array(self.whole.terms, object)[list(self.positions)])
-
-    def design(self, new: Any) -> Any:
-        return self.whole.design(new)[np.array(self.positions)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -114,21 +96,21 @@ class PathSource:
                 f"refit would have {count} columns and {sample.n} rows. Under a transformation all columns count."
             )
         if xp is np:
-            coding = SelectedCoding(sample.codings[0], tuple(np.flatnonzero(selected).tolist()))
-            sample = dataclasses.replace(sample, codings=(coding,), designs=(jax.device_put(design[:, selected]),))
+            coding = sample.codings[0].select(np.flatnonzero(selected).tolist())
+            held = {name: sample.variable(name) for name in coding.variables if coding.position(name) is None}
+            designs, rounding = (jax.device_put(design[:, selected]),), (sample.rounding[0][selected],)
+            sample = dataclasses.replace(
+                sample, codings=(coding,), designs=designs, rounding=rounding, variables=sample.variables | held
+            )
         else:  # the shape cannot depend on the selection, so the other columns are emptied and get NaN
-            kept = xp.where(path.status == Status.BAD_INPUT, xp.nan, selected)
-            sample = dataclasses.replace(sample, designs=(design * kept[:, None],))
-        rows = self.rows._replace(X=sample.designs)
+            designs = (design * xp.where(path.status == Status.BAD_INPUT, xp.nan, selected)[:, None],)
+        rows = self.rows._replace(X=dataclasses.replace(sample, designs=designs).exact_designs(self.rows.weights))
+        request = Request("classical", LEAST_SQUARES if settings.gaussian else (*LIKELIHOOD, "expected"))
+        request = request.switched(vcov, sample)
+        sample = dataclasses.replace(sample, selected=None if xp is np else selected, remarks=(_IGNORES_SELECTION,))
         if settings.gaussian:
-            optimum = least_squares(rows, settings.intercept)
-            fit = linear_fit("Least squares", Source(sample, rows, optimum, Request(vcov, LEAST_SQUARES)))
-        else:
-            request, solver = Request(vcov, LIKELIHOOD), Options.checked("newton", None, None)
-            fit = fit_likelihood(settings.model, sample, rows, request, solver)
-        if xp is np:
-            return fit
-        facts = {"selected": selected}
-        optimum = dataclasses.replace(fit._source.optimum, facts=fit._source.optimum.facts | facts)
-        source = dataclasses.replace(fit._source, optimum=optimum)
-        return dataclasses.replace(fit, facts=fit.facts | facts, _source=source)
+            return linear_fit("Least squares", Source(sample, rows, least_squares(rows, settings.intercept), request))
+        predictor = CountPredictor.of(settings.model, sample) if isinstance(settings.model, Count) else None
+        return fit_likelihood(
+            settings.model, sample, rows, request, Options.checked("newton", None, None), predictor=predictor
+        )

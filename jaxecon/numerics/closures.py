@@ -1,16 +1,20 @@
 """What a user's Python function can reach: its closure, its defaults and the globals that it names."""
 
 import copy
+import enum
 import functools
+import itertools
 import os
 import sysconfig
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxecon.errors import PACKAGE
+from jaxecon.numerics.digests import digest, hashed
 
 _LIBRARIES = (PACKAGE, *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), "<frozen")
 
@@ -110,3 +114,23 @@ def snapshot(value: Any, copies: dict[int, Any] | None = None) -> Any:
             twin[key] = snapshot(value[key], copies)
         return twin
     return copies.setdefault(id(value), value.copy()) if isinstance(value, np.ndarray) else value
+
+
+def source_hash(*roots: Any) -> str:
+    """Hash the user's code and data that these functions and values lead to."""
+    return hashed(*map(_describe, reachable(roots)))
+
+
+def _describe(value: Any) -> str | bytes:
+    if value is None or isinstance(value, (str, bytes, int, float, complex, range, enum.Enum)):
+        return repr(value)
+    if isinstance(value, types.CodeType):
+        constants = (_describe(c) if isinstance(c, frozenset) else repr(c) for c in value.co_consts)
+        return hashed(value.co_code, *value.co_names, *itertools.filterfalse(lambda c: "<code" in c, constants))
+    if isinstance(value, (set, frozenset)):
+        return repr(sorted(map(_describe, value)))
+    if hasattr(type(value), "__array__") and not isinstance(value, jax.core.Tracer):
+        array = value if isinstance(value, jax.Array) else np.asarray(value)
+        return repr(array.tolist()) if array.dtype == object else digest(array).exact
+    named = isinstance(value, (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, np.ufunc))
+    return value.__name__ if named else type(value).__name__

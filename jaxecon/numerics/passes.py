@@ -17,7 +17,7 @@ from jaxecon.numerics import steps
 from jaxecon.numerics.compiling import kernel, program_cache
 from jaxecon.numerics.control import is_traced
 from jaxecon.numerics.parallel import ONE_CORE_EACH, Threads, cores, inside_a_trace
-from jaxecon.numerics.rows import Rows, name_of_sum
+from jaxecon.numerics.rows import name_of_sum
 
 T = TypeVar("T")
 _Runner = Callable[[Threads, list[Any]], list[Any]]
@@ -42,7 +42,7 @@ def row_kernel(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
 
         @functools.wraps(function)
         def run(*args: Any) -> T:
-            blocks = next(len(arg.weights) for arg in args if isinstance(arg, Rows))
+            blocks = next(len(arg.weights) for arg in args if isinstance(arg, tuple) and hasattr(arg, "weights"))
             threads = min(cores(), blocks // _BLOCKS_PER_THREAD)
             if threads < 2 or is_traced(args) or inside_a_trace():
                 return compiled(*args)

@@ -17,6 +17,7 @@ from jaxecon.numerics.rows import Rows, sum_rows
 
 def rounding_of(dtype: Any) -> float:
     """Return the relative error to expect in values that were computed in this type, or zero if it is no narrower."""
+    dtype = getattr(dtype, "numpy_dtype", dtype)
     if not isinstance(dtype, np.dtype) or not jnp.issubdtype(dtype, jnp.floating) or jnp.finfo(dtype).eps <= epsilon():
         return 0.0
     # Half-precision values are computed in float32 and rounded once.

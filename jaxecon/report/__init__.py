@@ -1,9 +1,9 @@
 """Summaries, frames and plots of results."""
 
-from jaxecon.report import diagnostics, study_figures  # noqa: F401  (they register their result types)
+from jaxecon.report import diagnostics, publication, study_figures  # noqa: F401  (some register their result types)
 from jaxecon.report.figures import plot
-from jaxecon.report.frames import anova, publication_frame, publication_statistic, tidy
+from jaxecon.report.frames import anova, augment, tidy
 from jaxecon.report.paths import tidy_path
 from jaxecon.report.summaries import summarize
 
-__all__ = ["anova", "plot", "publication_frame", "publication_statistic", "summarize", "tidy", "tidy_path"]
+__all__ = ["anova", "augment", "plot", "publication", "summarize", "tidy", "tidy_path"]

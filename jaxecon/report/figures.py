@@ -7,9 +7,10 @@ import numpy as np
 
 from jaxecon.errors import InputError, listing
 from jaxecon.numerics.control import is_traced
+from jaxecon.report import selection
+from jaxecon.report.summaries import is_process
 from jaxecon.results.diagnostics import ROC
 from jaxecon.results.estimates import Inference
-from jaxecon.results.fit import Fit
 
 MAX_TERMS = 300
 GUIDE: dict[str, Any] = {"color": "0.55", "linewidth": 0.9, "linestyle": "--", "zorder": 0}
@@ -65,43 +66,47 @@ def figure_of(result: Any, **options: Any) -> Any:
 
 
 @figure_of.register
-def _(result: Inference, ax: Any = None, terms: Any = None, level: float = 0.95) -> Any:
-    if np.ndim(result.coef) == 2 and getattr(result, "tau", None) is not None:
-        return _quantile_process(result, ax, terms, level)
-    if np.ndim(result.coef) > 1:
+def _(
+    result: Inference, ax: Any = None, terms: Any = None, level: float = 0.95, keep: Any = None, drop: Any = None
+) -> Any:
+    if np.ndim(result.coef) > 1 and not is_process(result):
         raise InputError("A plot shows one result. Index the batch first.")
-    slopes = [j for j, name in enumerate(result.names[: MAX_TERMS + 2]) if name != "Intercept"] or [0]
-    shown = slopes if terms is None else positions(result.names, terms)
+    shown = selection.shown(result.names, keep, drop).tolist()
+    if terms is not None:
+        shown = [j for j in positions(result.names, terms) if j in shown]
+    elif keep is None:
+        shown = [j for j in shown[: MAX_TERMS + 2] if result.names[j] != "Intercept"] or shown
+    if is_process(result):
+        return _quantile_process(result, ax, shown, level)
     if len(shown) > MAX_TERMS:
-        raise InputError(f"A plot shows at most {MAX_TERMS} terms. Choose some with terms=.")
+        raise InputError(f"A plot shows at most {MAX_TERMS} terms. Choose some with keep= or drop=.")
     ax, places = axes(ax, 1.4 + 0.32 * len(shown)), -np.arange(len(shown))
     limits = np.asarray(result.confint(level))[shown]
     points = ax.plot(np.asarray(result.coef)[shown], places, "o")
     ax.hlines(places, *limits.T, color=points[0].get_color())
-    described = result.info if isinstance(result, Fit) else result
-    title, outcome = getattr(described, "title", ""), getattr(described, "outcome", "")
+    title, outcome = result.description.title, result.description.outcome
     if getattr(result, "tested", True):
-        ax.axvline(1 if title == "Odds ratios" else 0, **GUIDE)
+        ax.axvline(1 if getattr(result, "link", "") == "log" else 0, **GUIDE)
     ax.set_yticks(places, [literal(result.names[j]) for j in shown])
     ax.set_ylim(places[-1] - 0.6, 0.6)
     return label(ax, f"Estimate and {100 * level:g}% interval", "", f"{title}: {outcome}" if outcome else title)
 
 
-def _quantile_process(fit: Any, ax: Any, terms: Any, level: float) -> Any:
+def _quantile_process(fit: Any, ax: Any, shown: list[int], level: float) -> Any:
     """Plot coefficients against tau with their band and the least-squares line, a panel for each term."""
-    slopes = [j for j, name in enumerate(fit.names) if name != "Intercept"] or [0]
-    shown = slopes if terms is None else positions(fit.names, terms)
     if ax is None and len(shown) > 1:
         if len(shown) > 30:
-            raise InputError("A plot shows at most 30 panels. Choose some with terms=.")
+            raise InputError("A plot shows at most 30 panels. Choose some with keep= or drop=.")
         across = min(len(shown), 3)
         size = (3.6 * across, 2.9 * -(-len(shown) // across))
         figure = pyplot().figure(figsize=size, layout="constrained")
         ax = np.array([figure.add_subplot(-(-len(shown) // across), across, i + 1) for i in range(len(shown))])
     ax = axes(ax)
     if np.size(ax) != len(shown):
-        raise InputError(f"There are {len(shown)} terms to plot and {np.size(ax)} axes. Choose some with terms=.")
-    order, uniform = np.argsort(np.asarray(fit.tau)), not isinstance(fit, Fit)
+        raise InputError(
+            f"There are {len(shown)} terms to plot and {np.size(ax)} axes. Choose some with keep= or drop=."
+        )
+    order, uniform = np.argsort(np.asarray(fit.tau)), hasattr(fit, "band")
     tau, coef, limits = (
         np.asarray(part)[order] for part in (fit.tau, fit.coef, (fit.band if uniform else fit.confint)(level))
     )
@@ -115,7 +120,7 @@ def _quantile_process(fit: Any, ax: Any, terms: Any, level: float) -> Any:
             linewidth=0,
             label=f"{100 * level:g}% {'uniform band' if uniform else 'interval'}",
         )
-        if not uniform and fit._source is not None:
+        if getattr(fit, "_source", None) is not None:
             panel.axhline(
                 float(fit._source.mean_coef[j]),
                 color="C3",

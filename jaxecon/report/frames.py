@@ -1,31 +1,20 @@
 """Results as pandas frames."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
 
+from jaxecon.data.names import show_all
 from jaxecon.errors import InputError
 from jaxecon.numerics.control import is_traced
 from jaxecon.numerics.distributions import f_tail
-from jaxecon.report.summaries import describe_covariance
+from jaxecon.report.selection import shown
 from jaxecon.results.estimates import Inference
 from jaxecon.results.fit import Fit
 
-_PUBLISHED = {
-    "N": "nobs",
-    "r2": "r2",
-    "adj_r2": "r2_adj",
-    "pseudo_r2": "r2_mcfadden",
-    "ll": "loglik",
-    "llnull": "loglik_null",
-    "aic": "aic",
-    "bic": "bic",
-    "df_resid": "df_resid",
-    "rmse": "sigma",
-}
 
-
-def tidy(result: Inference, level: float) -> Any:
+def tidy(result: Inference, level: float, keep: Any = None, drop: Any = None) -> Any:
     """Return a row for each term, and for each member of a batch."""
     import pandas as pd
 
@@ -40,36 +29,27 @@ def tidy(result: Inference, level: float) -> Any:
     columns["term"] = np.asarray(result.names, object)[term]
     for name in ("coef", "se", "stat", "pvalue"):
         columns[name] = np.asarray(getattr(result, name)).ravel()
-    return pd.DataFrame(columns | {"lower": limits[..., 0].ravel(), "upper": limits[..., 1].ravel()})
+    frame = pd.DataFrame(columns | {"lower": limits[..., 0].ravel(), "upper": limits[..., 1].ravel()})
+    return frame[np.isin(term, shown(result.names, keep, drop))].reset_index(drop=True)
 
 
-def publication_frame(result: Inference) -> Any:
-    """Return the coefficient table under the names that the maketables package reads."""
-    if np.ndim(result.coef) > 1:
-        raise InputError("A table's column is one result. Index the batch: [fit[0], fit[1], ...].")
-    renamed = {
-        "term": "Coefficient",
-        "coef": "b",
-        "stat": "t",
-        "pvalue": "p",
-        "lower": "ci95l",
-        "upper": "ci95u",
-    }
-    frame = tidy(result, 0.95).rename(columns=renamed).set_index("Coefficient")
-    frame[["ci90l", "ci90u"]] = np.asarray(result.confint(0.9))
-    return frame
+def augment(fit: Fit) -> Any:
+    """Return the fitted values and residuals on all the rows given, with a column for each tau or outcome."""
+    import pandas as pd
 
-
-def publication_statistic(fit: Fit, key: str) -> Any:
-    """Return the statistic that maketables asks for by `key`, or None if the fit has none."""
-    if key == "se_type":
-        return describe_covariance(fit)
-    if key == "n_clusters":
-        return int(np.min(fit.facts[key])) if key in fit.facts else None
-    if key in ("fvalue", "f_pvalue") and fit.info.family == "least squares" and hasattr(fit, "overall"):
-        return float(fit.overall.stat if key == "fvalue" else fit.overall.pvalue)
-    name = "r2_pseudo" if key == "pseudo_r2" and fit.info.family == "quantile" else _PUBLISHED.get(key, "")
-    return np.asarray(getattr(fit, name)).item() if hasattr(fit, name) else None
+    sample = fit.source("augment").sample
+    if is_traced(fit):
+        raise InputError("augment() needs concrete numbers.")
+    parts, columns = {"fitted": fit.fitted}, {}
+    with contextlib.suppress(InputError):  # an outcome that is a bracket has none
+        parts["resid"] = fit.resid
+    by_tau = np.ndim(fit.coef) > 1
+    labels = show_all(np.asarray(fit.tau).tolist()) if by_tau else fit.info.predictor.outcomes()
+    for name, values in parts.items():
+        placed = np.full((len(sample.used()), max(len(labels), 1)), np.nan)
+        placed[sample.used()] = np.asarray(values).T if by_tau else np.asarray(values).reshape(sample.n, -1)
+        columns |= dict(zip([f"{name}_{label}" for label in labels] or [name], placed.T, strict=True))
+    return pd.DataFrame(columns, sample.table.labels())
 
 
 def anova(fit: Fit) -> Any:

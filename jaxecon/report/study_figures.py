@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxecon.engine.scenarios import describe
+from jaxecon.data.names import describe_settings
 from jaxecon.errors import InputError, choose, listing
 from jaxecon.report.figures import GUIDE, axes, figure_of, label, literal
 from jaxecon.simulation import performance
@@ -38,7 +38,7 @@ def _distributions(study: Study, ax: Any, term: str, truth: Any) -> Any:
         for name, draws in found:
             j = list(draws.terms).index(term)
             values = draws.estimate[draws.usable[:, j] & np.isfinite(draws.estimate[:, j]), j]
-            samples.append((", ".join(filter(None, [name * (len(found) > 1), describe(point)])), values))
+            samples.append((", ".join(filter(None, [name * (len(found) > 1), describe_settings([point])[0]])), values))
             truths.add(performance.true_values(truth, point, name, draws)[j])
     for name, values in samples:
         if len(values):
@@ -66,7 +66,7 @@ def _curves(study: Study, ax: Any, kind: str, term: str, truth: Any, level: floa
     others = [name for name in grid if name != x]
     for (estimator, *values), rows in table.groupby(["estimator", *(column[name] for name in others)], sort=False):
         rows = rows.sort_values(column[x]) if rows[column[x]].dtype.kind in "fi" else rows
-        name = ", ".join(filter(None, [estimator, describe(dict(zip(others, values, strict=True)))]))
+        name = ", ".join(filter(None, [estimator, describe_settings([dict(zip(others, values, strict=True))])[0]]))
         places = rows[column[x]] if rows[column[x]].dtype.kind in "fi" else rows[column[x]].map(literal)
         ax.errorbar(
             places,

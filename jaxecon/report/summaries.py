@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxecon.data.names import show_all
 from jaxecon.errors import InputError, Status
 from jaxecon.numerics.control import is_traced
 from jaxecon.report.layout import MAX_ROWS, Facts, Grid, Summary, count, number, numbers, probability, render
-from jaxecon.results.bootstrap import Bootstrap
+from jaxecon.report.selection import shown
 from jaxecon.results.estimates import Estimates, Inference
 from jaxecon.results.fit import Fit
 from jaxecon.results.test import Test
@@ -25,39 +26,45 @@ _STATISTICS = {
 }
 
 
-def summarize(result: Any, level: float) -> Summary:
+def summarize(result: Any, level: float, **chosen: Any) -> Summary:
     """Return a concrete result's summary."""
     if is_traced(result):
         raise InputError("A summary needs concrete numbers. Return the result from the transformed function first.")
-    return summary_of(result, level)
+    return summary_of(result, level, **chosen)
 
 
 @functools.singledispatch
-def summary_of(result: Any, level: float) -> Summary:
+def summary_of(result: Any, level: float, **chosen: Any) -> Summary:
     raise NotImplementedError(type(result))
 
 
-def coefficient_grid(result: Inference, level: float, tested: bool = True) -> Grid:
+def is_process(result: Any) -> bool:
+    """Say whether a result's only batch axis is that of several quantiles."""
+    tau = getattr(result, "tau", None)
+    return np.ndim(result.coef) == 2 and tau is not None and (len(tau) == 1 or np.ptp(np.asarray(tau)) > 0)
+
+
+def coefficient_grid(result: Inference, level: float, rows: np.ndarray, tested: bool = True) -> Grid:
     """Return estimates, standard errors, tests and intervals; only the ends of a very long table."""
-    total = len(result.names)
-    shown = np.arange(total) if total <= MAX_ROWS or isinstance(result, Fit) else np.r_[:10, total - 10 : total]
-    limits, letter = np.asarray(result.confint(level))[shown], "z" if result.df is None else "t"
+    total = len(rows)
+    listed = rows if total <= MAX_ROWS or isinstance(result, Fit) else np.r_[rows[:10], rows[-10:]]
+    limits, letter = np.asarray(result.confint(level))[listed], "z" if result.df is None else "t"
     both = numbers(limits.T.ravel(), 4)
     columns = {
-        "": [str(result.names[int(j)]) for j in shown],
-        "Estimate": numbers(np.asarray(result.coef)[shown]),
-        "Std. error": numbers(np.asarray(result.se)[shown]),
+        "": [str(result.names[int(j)]) for j in listed],
+        "Estimate": numbers(np.asarray(result.coef)[listed]),
+        "Std. error": numbers(np.asarray(result.se)[listed]),
     }
     if tested:
-        columns[letter] = [f"{v:.2f}" if abs(v) < 1e6 else number(v) for v in np.asarray(result.stat)[shown]]
+        columns[letter] = [f"{v:.2f}" if abs(v) < 1e6 else number(v) for v in np.asarray(result.stat)[listed]]
         if result.df is not None and np.ptp(np.asarray(result.df)) > 0:
-            columns["df"] = [f"{df:.1f}" for df in np.asarray(result.df)[shown]]
-        columns[f"P>|{letter}|"] = list(map(probability, np.asarray(result.pvalue)[shown]))
-    columns[f"[{100 * level:g}%"], columns["interval]"] = both[: len(shown)], both[len(shown) :]
-    rows = list(zip(*columns.values(), strict=True))
-    if len(shown) < total:
-        rows.insert(10, (f"({total - len(shown):,} more)", *[""] * (len(columns) - 1)))
-    return Grid(list(columns), rows)
+            columns["df"] = [f"{df:.1f}" for df in np.asarray(result.df)[listed]]
+        columns[f"P>|{letter}|"] = list(map(probability, np.asarray(result.pvalue)[listed]))
+    columns[f"[{100 * level:g}%"], columns["interval]"] = both[: len(listed)], both[len(listed) :]
+    lines = list(zip(*columns.values(), strict=True))
+    if len(listed) < total:
+        lines.insert(10, (f"({total - len(listed):,} more)", *[""] * (len(columns) - 1)))
+    return Grid(list(columns), lines)
 
 
 def _batch(title: str, shape: tuple[int, ...], *facts: tuple[str, str]) -> Summary:
@@ -77,6 +84,7 @@ def _header(fit: Fit) -> Facts:
     pairs = [("Groups" if fit.info.title == "Conditional logit" else "Observations", count(fit.nobs))]
     if int(fit.n_dropped):
         pairs.append(("Dropped for missing values", count(fit.n_dropped)))
+    pairs += fit.info.remarks
     if fit.info.weighting:
         pairs.append(("Weighted by", fit.info.weighting))
     if fit.info.family == "least squares":
@@ -91,6 +99,10 @@ def _header(fit: Fit) -> Facts:
 def _footer(fit: Fit) -> Facts:
     wanted = [("Log-likelihood", "loglik"), *_STATISTICS[fit.info.family], ("AIC", "aic"), ("BIC", "bic")]
     pairs = [(label, number(getattr(fit, name))) for label, name in wanted if hasattr(fit, name)]
+    if hasattr(fit, "r2") and int(fit.facts["df_total"]) == int(fit.nobs):  # there is no intercept
+        pairs = [(label.replace("R-squared", "R-squared, uncentered"), value) for label, value in pairs]
+    if hasattr(fit, "dispersion"):
+        pairs.append(("Pearson dispersion", number(fit.dispersion)))
     if hasattr(fit, "rho"):
         pairs.append(("Autocorrelation", number(fit.rho)))
     if hasattr(fit, "n_outside"):
@@ -109,12 +121,14 @@ def describe_test(test: Test) -> str:
 
 
 @summary_of.register
-def _(fit: Fit, level: float) -> Summary:
+def _(fit: Fit, level: float, **chosen: Any) -> Summary:
     title = f"{fit.info.title}: {fit.info.outcome}" if fit.info.outcome else fit.info.title
     shape = np.shape(fit.status)
-    notes = () if fit._source is None else fit._source.notes
-    if len(shape) == 1 and fit.info.family == "quantile" and np.ptp(np.asarray(fit.tau)) > 0:
-        return render(title, _header(fit[0]), *_quantile_process(fit), *notes)
+    rows = shown(fit.names, **chosen)
+    notes = () if fit._source is None else (*fit._source.notes, *fit._source.sample.remarks)
+    notes = (_hidden(fit, rows), *notes)
+    if is_process(fit):
+        return render(title, _header(fit[0]), *_quantile_process(fit, rows), *notes)
     if shape:
         return _batch(
             title,
@@ -125,51 +139,46 @@ def _(fit: Fit, level: float) -> Summary:
         title += f", tau = {float(fit.tau):g}"
     tested = "overall" in fit.facts and not np.isnan(float(fit.facts["overall"]))
     overall = f"All slopes zero: {describe_test(fit.overall)}" if tested else ""
-    return render(title, _header(fit), coefficient_grid(fit, level), _footer(fit), overall, *notes)
+    return render(title, _header(fit), coefficient_grid(fit, level, rows), _footer(fit), overall, *notes)
 
 
-def _quantile_process(fit: Fit) -> list[Any]:
+def _hidden(result: Inference, rows: np.ndarray) -> str:
+    return f"{len(result.names) - len(rows):,} more not shown." if len(rows) < len(result.names) else ""
+
+
+def _quantile_process(fit: Fit, listed: np.ndarray) -> list[Any]:
     """Set the taus side by side, five to a table, with standard errors below the estimates."""
     coef, se, taus, r2 = map(np.asarray, (fit.coef, fit.se, fit.tau, fit.r2_pseudo))
     blocks: list[Any] = []
     for first in range(0, len(taus), 5):
         part = slice(first, first + 5)
         rows: list[Any] = []
-        for j, name in enumerate(fit.names):
+        for j in listed:
             rows += [
-                (name, *(f"{v} " for v in numbers(coef[part, j]))),
+                (fit.names[j], *(f"{v} " for v in numbers(coef[part, j]))),
                 ("", *(f"({v})" for v in numbers(se[part, j], 4))),
             ]
         rows.append(("Pseudo R-squared", *(f"{number(v)} " for v in r2[part])))
-        blocks.append(Grid(["tau", *(f"{tau:g} " for tau in taus[part])], rows))
+        blocks.append(Grid(["tau", *(f"{tau} " for tau in show_all(taus.tolist())[part])], rows))
     failed = ", ".join(f"{tau:g}" for tau in taus[~np.asarray(fit.converged)])
     return [*blocks, "Standard errors in parentheses.", failed and f"Not converged at tau = {failed}."]
 
 
 @summary_of.register
-def _(estimates: Estimates, level: float) -> Summary:
+def _(estimates: Estimates, level: float, **chosen: Any) -> Summary:
     title = f"{estimates.title}: {estimates.outcome}" if estimates.outcome else estimates.title
-    if np.ndim(estimates.coef) == 2 and isinstance(estimates, Bootstrap) and estimates.process:
-        grids = [coefficient_grid(estimates[j], level) for j in range(len(estimates.coef))]
-        titled = [
-            grid._replace(headings=[f"tau = {tau:g}", *grid.headings[1:]])
-            for grid, tau in zip(grids, np.asarray(estimates.tau), strict=True)
-        ]
-        return render(
-            title,
-            Facts([("Std. errors", estimates.vcov_name)]),
-            *titled,
-            *getattr(estimates.details, "notes", ()),
-        )
-    if np.ndim(estimates.coef) > 1:
+    if np.ndim(estimates.coef) > 1 and not is_process(estimates):
         return _batch(title, np.shape(estimates.coef)[:-1])
-    facts = Facts([("Observations", count(estimates.nobs)), ("Std. errors", estimates.vcov_name)])
-    return render(
-        title,
-        facts,
-        coefficient_grid(estimates, level, estimates.tested),
-        *getattr(estimates.details, "notes", ()),
-    )
+    rows = shown(estimates.names, **chosen)
+    parts = [estimates[j] for j in range(len(estimates.coef))] if is_process(estimates) else [estimates]
+    grids = [coefficient_grid(part, level, rows, estimates.tested) for part in parts]
+    if estimates.tau is not None:
+        taus = show_all(np.ravel(estimates.tau).tolist())
+        grids = [
+            grid._replace(headings=[f"tau = {tau}", *grid.headings[1:]]) for grid, tau in zip(grids, taus, strict=True)
+        ]
+    facts = Facts([("Observations", count(parts[0].nobs)), ("Std. errors", estimates.vcov_name)])
+    return render(title, facts, *grids, _hidden(estimates, rows), *estimates.notes)
 
 
 @summary_of.register

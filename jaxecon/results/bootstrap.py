@@ -25,7 +25,6 @@ class Bootstrap(Estimates):
     """A fit's coefficients, with the spread of their resampled values as standard errors."""
 
     samples: Any = None  # (..., reps, k)
-    tau: Any = None
     process: bool = static(default=False)  # there is a tau axis
 
     @property

@@ -30,6 +30,15 @@ class Inference(Displayed):
     stat: Any
 
     @property
+    def description(self) -> Any:
+        """What has the result's `title`, `outcome` and `vcov_name`."""
+        raise NotImplementedError
+
+    def factored_vcov(self) -> tuple[Any, Any]:
+        """Return `L`, or None for the identity, and `V`, with no NaN in it, such that the covariance is `L V L'`."""
+        raise NotImplementedError
+
+    @property
     @derived
     def pvalue(self) -> Any:
         """Two-sided p-values of `stat`."""
@@ -47,9 +56,16 @@ class Inference(Displayed):
         half = critical_value(level, df) * se
         return xp.stack([center - half, center + half], -1)
 
-    def tidy(self, level: float = 0.95) -> Any:
-        """Return a pandas frame with a row for each term."""
-        return report().tidy(self, level)
+    def summary(self, level: float = 0.95, *, keep: Any = None, drop: Any = None) -> Any:
+        """Return the result as a table: a string that a notebook shows as HTML.
+
+        `keep` and `drop` choose its rows, by names, by whole terms such as `"C(year)"`, or by regular expressions.
+        """
+        return report().summarize(self, level, keep=keep, drop=drop)
+
+    def tidy(self, level: float = 0.95, *, keep: Any = None, drop: Any = None) -> Any:
+        """Return a pandas frame with a row for each term. `keep` and `drop` are as in `summary`."""
+        return report().tidy(self, level, keep, drop)
 
     def plot(self, ax: Any = None, **options: Any) -> Any:
         """Plot the estimates with their intervals, and return the axes."""
@@ -66,9 +82,24 @@ class Inference(Displayed):
         source = getattr(self, "_source", None)
         return jax.tree.map(lambda leaf: leaf[index], self) if source is None else source.pick(self, index)
 
+    def to_list(self) -> list[Any]:
+        """Return the result's columns in a publication table. maketables calls this."""
+        return report().publication.columns_of(self)
+
     @property
     def __maketables_coef_table__(self) -> Any:
-        return report().publication_frame(self)
+        return report().publication.coefficient_frame(self)
+
+    @property
+    def __maketables_var_labels__(self) -> dict[str, str]:
+        return report().publication.variable_labels(self)
+
+    @property
+    def __maketables_depvar__(self) -> str:
+        return self.description.outcome
+
+    def __maketables_stat__(self, key: str) -> Any:
+        return report().publication.statistic(self, key)
 
 
 @pytree
@@ -94,7 +125,19 @@ class Estimates(Inference):
     link: str = static(default="")
     extra_variance: Any = None  # of a new outcome about its mean
     tested: bool = static(default=True)
+    notes: tuple[str, ...] = static(default=())
+    tau: Any = None  # the quantile of the fit
     details: Any = transient()
+
+    @property
+    def description(self) -> "Estimates":
+        return self
+
+    def factored_vcov(self) -> tuple[Any, Any]:
+        if self.extra_variance is None:
+            return self.loading, self.inner
+        xp, vcov = namespace(self.vcov)
+        return None, xp.nan_to_num(vcov)
 
     @property
     @derived
@@ -135,10 +178,3 @@ class Estimates(Inference):
                 "with it. Read them inside the transformed function."
             )
         return self.details.individual
-
-    @property
-    def __maketables_depvar__(self) -> str:
-        return self.outcome
-
-    def __maketables_stat__(self, key: str) -> Any:
-        return {"N": int(self.nobs), "se_type": self.vcov_name}.get(key)

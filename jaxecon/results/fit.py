@@ -1,7 +1,7 @@
 """The result of an estimator."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -24,6 +24,15 @@ class Info:
     vcov_name: str = ""
     weighting: str = ""
     structure: Any = None  # of a user's parameters
+    remarks: tuple[tuple[str, str], ...] = ()  # labelled values for the head of the summary
+
+
+class Solutions(NamedTuple):
+    """The coefficients that fit equally well, where columns are collinear or rows are separated."""
+
+    coef: Any  # one of them, with no NaN
+    null: Any  # the directions to the others, as columns over the designs' own coefficients
+    noise: tuple[Any, ...]  # for each design, by how much a value may be off before its row counts as another
 
 
 @pytree
@@ -46,6 +55,8 @@ class Fit(Inference, HoldsData):
     n_iter: Any
     facts: dict[str, Any]
     info: Info = static()
+    solutions: Solutions | None = None
+    learned: tuple[Any, ...] = ()  # the traced numbers that a formula's terms hold
     _source: Any = transient()
 
     @property
@@ -75,6 +86,16 @@ class Fit(Inference, HoldsData):
     def converged(self) -> Any:
         """Whether `status` is `OK`."""
         return namespace(self.status)[1] == int(Status.OK)
+
+    @property
+    def description(self) -> Info:
+        return self.info
+
+    def factored_vcov(self) -> tuple[Any, Any]:
+        if self._source is not None:
+            return self._source.optimum.to_coef, self._source.covariance
+        xp, vcov = namespace(self.vcov)
+        return None, xp.nan_to_num(vcov)
 
     @property
     def params(self) -> Any:
@@ -170,6 +191,14 @@ class Fit(Inference, HoldsData):
         return self._fact("n_outside")
 
     @property
+    @derived
+    def dispersion(self) -> Any:
+        """Pearson's chi-square over the residual degrees of freedom, which a Poisson model takes to be one."""
+        xp, n, pearson, weight = self._on_host("dispersion", "pearson", "total_weight")
+        df_resid = xp.asarray(self.df_resid)
+        return xp.where(df_resid > 0, pearson * n / weight / df_resid, xp.nan)
+
+    @property
     def rho(self) -> Any:
         """The errors' autocorrelation, in `fgls` with AR(1) errors."""
         return self._fact("rho")
@@ -203,6 +232,13 @@ class Fit(Inference, HoldsData):
         """For each row given, whether it is among those of `fitted` and `resid`."""
         return self.source("used").sample.used()
 
+    def augment(self) -> Any:
+        """Return `fitted` and `resid` as a pandas frame with a row for each row given, NaN where that was dropped.
+
+        It has the data's index, so `data.join(fit.augment())` puts them beside the data.
+        """
+        return report().augment(self)
+
     def predict(self, new: Any = None, kind: str = "response", **options: Any) -> Any:
         """Predict for each row of `new`, or for the rows used. A row with a missing value gives NaN.
 
@@ -215,7 +251,8 @@ class Fit(Inference, HoldsData):
     def predictions(self, new: Any = None, kind: str = "response", **options: Any) -> Estimates:
         """Predict with standard errors and intervals.
 
-        `at={"age": [30, 40]}` replaces `new` by a grid with all else at its mean. In least squares,
+        `at={"age": [30, 40]}` replaces `new` by a grid with all else at its mean. With `average=True` it imposes
+        those values on every row and averages, as Stata's `margins` does, and `by=` averages within groups. In least squares,
         `interval="prediction"` covers a new outcome and not only its mean.
         """
         return self._predictor("predictions").predictions(self, new, kind, **options)
@@ -241,14 +278,3 @@ class Fit(Inference, HoldsData):
         """Return the sequential analysis of variance, a row for each term, as a pandas frame."""
         self._fact("tss", "anova")
         return report().anova(self)
-
-    @property
-    def __maketables_depvar__(self) -> str:
-        return self.info.outcome
-
-    def __maketables_stat__(self, key: str) -> Any:
-        return report().publication_statistic(self, key)
-
-    @property
-    def __maketables_vcov_info__(self) -> dict[str, str]:
-        return {"vcov_type": self.info.vcov_name}

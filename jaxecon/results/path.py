@@ -57,6 +57,7 @@ class Path(Displayed, HoldsData):
     cv: CrossValidation | None
     info: Info = static()
     single: bool = static()  # there is no lambda axis
+    learned: tuple[Any, ...] = ()  # the traced numbers that a formula's terms hold
     _source: Any = transient()
 
     @property

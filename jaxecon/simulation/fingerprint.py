@@ -1,17 +1,14 @@
 """Recognize an experiment from another run, perhaps on another machine or after an upgrade."""
 
 import enum
-import itertools
 import math
-import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxecon.numerics.closures import reachable
-from jaxecon.numerics.digests import digest, hashed
+from jaxecon.numerics.digests import digest
 from jaxecon.version import __version__
 
 _ROUNDING = 5e-11  # in a sketch, and so about that share of any one constant
@@ -82,23 +79,3 @@ def _sketch(arrays: Sequence[np.ndarray]) -> list[float]:
         weight = (np.finfo(float).eps / np.finfo(array.dtype).eps) ** 0.75
         parts.append(weight * np.append(direction, math.log(largest)))
     return _project(np.concatenate(parts)).tolist()
-
-
-def source_hash(*roots: Any) -> str:
-    """Hash the user's code and data that these functions and values lead to."""
-    return hashed(*map(_describe, reachable(roots)))
-
-
-def _describe(value: Any) -> str | bytes:
-    if value is None or isinstance(value, (str, bytes, int, float, complex, range, enum.Enum)):
-        return repr(value)
-    if isinstance(value, types.CodeType):
-        constants = (_describe(c) if isinstance(c, frozenset) else repr(c) for c in value.co_consts)
-        return hashed(value.co_code, *value.co_names, *itertools.filterfalse(lambda c: "<code" in c, constants))
-    if isinstance(value, (set, frozenset)):
-        return repr(sorted(map(_describe, value)))
-    if hasattr(type(value), "__array__") and not isinstance(value, jax.core.Tracer):
-        array = value if isinstance(value, jax.Array) else np.asarray(value)
-        return repr(array.tolist()) if array.dtype == object else digest(array).exact
-    named = isinstance(value, (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, np.ufunc))
-    return value.__name__ if named else type(value).__name__

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxecon.data.names import show_all
 from jaxecon.errors import InputError, Status, listing
 from jaxecon.results.estimates import Inference, check_level
 from jaxecon.results.test import Test
@@ -59,8 +60,8 @@ def _draws_of(node: Any) -> Draws:
     named = hasattr(node, "coef")
     inner = values.shape[1 : values.ndim - named]
     prefixes = [f"[{', '.join(map(str, index))}]" if index else "" for index in np.ndindex(*inner)]
-    if named and len(inner) == 1 and "tau" in getattr(node, "facts", ()):
-        prefixes = [f"[tau={tau:g}]" for tau in np.asarray(node.tau)[0]]
+    if named and len(inner) == 1 and getattr(node, "tau", None) is not None and np.ndim(node.tau) == 2:
+        prefixes = [f"[tau={tau}]" for tau in show_all(np.asarray(node.tau)[0].tolist())]
     terms = [f"{prefix} {name}".strip() for prefix in prefixes for name in (node.names if named else [""])]
     status = np.asarray(getattr(node, "status", Status.OK))
     status = np.broadcast_to(status[..., None] if named else status, values.shape)
@@ -71,11 +72,16 @@ def _draws_of(node: Any) -> Draws:
     return Draws(terms, *(part.reshape(len(values), -1) for part in parts), node)  # type: ignore[call-arg]
 
 
+def _as_mapping(truth: Any) -> Any:
+    """Match a pandas Series by its labels, if they are names."""
+    return truth.to_dict() if hasattr(truth, "iloc") and any(isinstance(key, str) for key in truth.index) else truth
+
+
 def true_values(truth: Any, point: dict[str, Any], estimator: str, draws: Draws) -> np.ndarray:
     """Return each term's true value, NaN where none is given."""
-    truth = truth(**point) if callable(truth) else truth
+    truth = _as_mapping(truth(**point) if callable(truth) else truth)
     targeted = isinstance(truth, Mapping) and estimator in truth
-    truth = truth[estimator] if targeted else truth
+    truth = _as_mapping(truth[estimator]) if targeted else truth
     unknown = np.full(len(draws.terms), np.nan)
     if isinstance(truth, Mapping):
         return np.array([truth.get(term, np.nan) for term in draws.terms], float)

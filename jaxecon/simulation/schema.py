@@ -14,7 +14,7 @@ from jaxecon.data.parameters import Structure
 from jaxecon.results.bootstrap import Bootstrap
 from jaxecon.results.diagnostics import ROC, Classification, OutcomeSummary
 from jaxecon.results.estimates import Estimates
-from jaxecon.results.fit import Fit, Info
+from jaxecon.results.fit import Fit, Info, Solutions
 from jaxecon.results.path import CrossValidation, Path
 from jaxecon.results.test import Test
 
@@ -23,6 +23,7 @@ _CLASSES = {
     for cls in (
         Fit,
         Info,
+        Solutions,
         Structure,
         Estimates,
         Bootstrap,
@@ -57,7 +58,9 @@ def _encode(node: Any) -> Any:
     if type(node) in (tuple, list):
         return {type(node).__name__: [_encode(item) for item in node]}
     if _CLASSES.get(type(node).__name__) is type(node):
-        kept = [f.name for f in dataclasses.fields(node) if not f.metadata.get("transient") and f.name != "predictor"]
+        kept = getattr(node, "_fields", None) or [
+            f.name for f in dataclasses.fields(node) if not f.metadata.get("transient") and f.name != "predictor"
+        ]
         return {"class": type(node).__name__, "fields": {name: _encode(getattr(node, name)) for name in kept}}
     if not isinstance(node, dict):
         children = jax.tree_util.tree_flatten_with_path(node, lambda child: child is not node)[0]

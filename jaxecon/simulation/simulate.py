@@ -15,12 +15,13 @@ import psutil
 
 from jaxecon.engine.batching import Deliver, allocate, replicate, store
 from jaxecon.errors import InputError, whole_number
+from jaxecon.numerics.closures import source_hash
 from jaxecon.numerics.staging import Staged
 from jaxecon.random import read_key
 from jaxecon.simulation import processes
 from jaxecon.simulation.checkpoint import Refusal, Resumption, origins_of, resume
 from jaxecon.simulation.experiment import Grid, stage_points
-from jaxecon.simulation.fingerprint import Match, source_hash
+from jaxecon.simulation.fingerprint import Match
 from jaxecon.simulation.study import Study
 
 MAX_REPS = 2**32 - 2**20  # a replication's number is folded into its key as 32 bits

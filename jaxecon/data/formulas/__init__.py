@@ -1,0 +1,1 @@
+"""Formulas, in which each term is one frozen function that the fit, predictions and effects all use."""
