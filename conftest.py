@@ -1,6 +1,10 @@
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--optimized", action="store_true", help="compile as users do, and not cheaply")
+
+
 @pytest.fixture(autouse=True)
 def few_memory_maps():
     """Release compiled code between tests, so that it never happens inside one that counts compilations."""

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 from hypothesis import HealthCheck, settings
@@ -23,10 +24,16 @@ def sample():
     return pd.read_csv(ROOT / "tests/reference/sample.csv")
 
 
-def close(got, want, rtol=1e-8, atol=0.0):
+def close(got, want, rtol=1e-8, atol=0.0, nan=False):
+    """Compare numbers. Two NaN are equal only if `nan` says that some are expected."""
     got, want = np.ravel(np.asarray(got, float)), np.ravel(np.asarray(want, float))
     assert got.shape == want.shape
-    np.testing.assert_allclose(got, want, rtol=rtol, atol=atol)
+    assert not nan or 0 < np.isnan(want).sum() < want.size
+    np.testing.assert_allclose(got, want, rtol=rtol, atol=atol, equal_nan=nan)
+
+
+def lane(batch, index):
+    return jax.tree.map(lambda leaf: leaf[index], batch)
 
 
 def agrees(result, case, rtol=1e-8):

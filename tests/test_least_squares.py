@@ -9,6 +9,8 @@ from support import R, agrees, close, same_fit, seeded
 
 import jaxecon as je
 
+pytestmark = pytest.mark.accuracy
+
 MODEL = "y ~ x + z + f"
 
 

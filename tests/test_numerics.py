@@ -15,6 +15,8 @@ from jaxecon.numerics.linalg import inverse
 from jaxecon.numerics.logarithm import log, log1p
 from jaxecon.numerics.normal import mean_excess, normal_cdf
 
+pytestmark = pytest.mark.accuracy
+
 EXACT = {
     "logit": lambda x: mpmath.log1p(mpmath.exp(-x)),
     "probit": lambda x: -mpmath.log(mpmath.ncdf(x)),

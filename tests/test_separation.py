@@ -8,6 +8,8 @@ from support import close
 
 import jaxecon as je
 
+pytestmark = pytest.mark.accuracy
+
 
 def separated_rows(X, y):
     """Find by linear programming the rows that some direction predicts perfectly."""

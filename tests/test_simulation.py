@@ -56,7 +56,7 @@ def test_failures_are_counted_and_left_out():
     def experiment(key):
         noise = je.random.normal(key)
         return jax.tree_util.tree_map_with_path(
-            lambda path, leaf: {"coef": leaf + noise, "status": jnp.where(noise > 1, 2, 0)}.get(path[0].name, leaf),
+            lambda path, leaf: {"coef": leaf + noise, "status": jnp.where(noise > 1, 1, 0)}.get(path[0].name, leaf),
             fit,
         )
 
@@ -76,7 +76,7 @@ def test_compiles_once_for_each_shape_and_sees_changed_globals():
 
     grid = {"n": [2, 3], "scale": [0.5, 1, 2.0]}
     first = je.simulate(experiment, 50, grid=grid).at(n=3, scale=2).draws
-    assert traces == [2, 3]
+    assert traces == [2, 2, 3, 3]  # twice, which shows up any randomness but the key's
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, *_, **__: compiles.append("backend_compile" in event)
     )
@@ -139,3 +139,26 @@ je.simulate(experiment, 10**8)
 def test_refusals(call, cause):
     with pytest.raises(je.InputError, match=cause):
         call()
+
+
+def test_finite_estimates_of_separated_fits_count():
+    def experiment(key):
+        x, noise = je.random.normal(key, (2, 80))
+        rare = np.arange(80) < 3
+        return je.logit(jnp.c_[x, rare], (x + noise > 0) | rare)
+
+    study = je.simulate(experiment, 200)
+    table = study.performance(truth={"x1": 1}).set_index("term")
+    close([*table.failed[["x1", "x2"]], table.bias["x1"]], [0, 200, np.mean(study.draws.coef[:, 1]) - 1])
+
+
+def test_a_term_that_the_lasso_leaves_out_is_zero_and_its_missing_interval_no_miss():
+    def experiment(key):
+        Z = je.random.normal(key, (30, 3))
+        return je.lasso(Z[:, :2], 0.3 * Z[:, 0] + Z[:, 2], lam=0.3).refit()
+
+    study = je.simulate(experiment, 300)
+    row, slope = study.performance(truth=[0, 0.3, 0]).iloc[1], study.draws.coef[:, 1]
+    lower, upper = np.asarray(study.draws.confint())[np.isfinite(slope), 1].T
+    close([row.failed, row.no_se, row.bias], [0, np.isnan(slope).sum(), np.nan_to_num(slope).mean() - 0.3])
+    close(row.coverage, np.mean((lower <= 0.3) & (upper >= 0.3)))

@@ -1,8 +1,8 @@
 """Wald, likelihood-ratio and score tests, and the delta method."""
 
 import contextlib
-import inspect
 import functools
+import inspect
 import re
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -90,7 +90,10 @@ class _Digester:
             settings = {"call": step.params["call_jaxpr"]} if step.primitive.name in _RULED else step.params
             # A generator of random bits is a tuple of functions, and its name says which.
             parts = [f"{key}={self.text(v.name if key == 'impl' else v)}" for key, v in sorted(settings.items())]
-            lines.append(" ".join([step.primitive.name, *parts, *map(name, [*step.invars, *step.outvars])]))
+            # The step's context holds settings of JAX, such as how it makes random bits.
+            lines.append(
+                " ".join([step.primitive.name, repr(step.ctx), *parts, *map(name, [*step.invars, *step.outvars])])
+            )
         return "\n".join([*lines, " ".join(map(name, jaxpr.outvars))])
 
 

@@ -20,4 +20,5 @@ def experiment(key, n):
     }
 
 
-je.simulate(experiment, 3, grid={"n": [30]}, checkpoint=Path(__file__).parent / f"checkpoint-{FORMAT}")
+if __name__ == "__main__":
+    je.simulate(experiment, 3, grid={"n": [30]}, checkpoint=Path(__file__).parent / f"checkpoint-{FORMAT}")
