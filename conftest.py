@@ -9,6 +9,6 @@ def pytest_addoption(parser):
 def few_memory_maps():
     """Release compiled code between tests, so that it never happens inside one that counts compilations."""
     yield
-    from jaxecon.numerics.compiling import release_above
+    from jaxecon.runtime.compiling import release_above
 
     release_above(0.45)

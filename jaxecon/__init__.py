@@ -30,12 +30,12 @@ from jaxecon.models.nominal import conditional_logit, multinomial_logit
 from jaxecon.models.ordered import ordered_logit, ordered_probit
 from jaxecon.models.penalized import elastic_net, lasso, ridge
 from jaxecon.models.quantile import lad, quantile
-from jaxecon.numerics.precision import enable_x64
 from jaxecon.results.bootstrap import Bootstrap
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit
 from jaxecon.results.path import Path
 from jaxecon.results.test import Test
+from jaxecon.runtime.precision import enable_x64
 from jaxecon.simulation.checkpoint import load_study
 from jaxecon.simulation.simulate import simulate
 from jaxecon.simulation.study import Study

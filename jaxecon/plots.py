@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from jaxecon import losses as loss_functions
+from jaxecon.core.delta import require_fit
 from jaxecon.data.names import show_all
-from jaxecon.engine.derived import require_fit
-from jaxecon.engine.scenarios import Scenarios
 from jaxecon.errors import InputError
+from jaxecon.index.scenarios import Scenarios
 from jaxecon.inference import binary
 from jaxecon.inference.levels import by_level
 from jaxecon.inference.margins import margins

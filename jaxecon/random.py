@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 
 from jaxecon.errors import InputError, whole_number
-from jaxecon.numerics.compiling import kernel
-from jaxecon.numerics.control import is_traced
 from jaxecon.numerics.logarithm import log
-from jaxecon.numerics.precision import real
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.control import is_traced
+from jaxecon.runtime.precision import real
 
 _GENERATOR = "threefry2x32"
 _RADIUS_BITS = 36
@@ -50,7 +50,7 @@ def normal(key: Array, shape: int | Sequence[int] = ()) -> Array:
     return _box_muller(key, shape) if real() == jnp.float64 else jax.random.normal(key, shape)
 
 
-@kernel("shape")
+@compiled("shape")
 def _box_muller(key: Array, shape: tuple[int, ...]) -> Array:
     size = math.prod(shape)
     words = jax.random.bits(key, (-(-size // 2),), jnp.uint64)

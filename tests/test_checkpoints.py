@@ -174,5 +174,5 @@ def test_a_flipped_bit_costs_only_its_file(tmp_path, pattern):
 
 def test_a_later_format_asks_for_an_upgrade(tmp_path):
     (tmp_path / "study.json").write_text(json.dumps({"format": 99}))
-    with pytest.raises(je.InputError, match="format 99.*Upgrade"):
+    with pytest.raises(je.InputError, match=r"format 99.*Upgrade"):
         je.load_study(tmp_path)

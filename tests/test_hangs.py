@@ -55,7 +55,7 @@ def test_a_long_grid_stays_under_the_limit_on_memory_maps(tmp_path):
     (tmp_path / "limit").write_text("4000")
     code = f"""
 import pathlib, warnings, jaxecon as je
-from jaxecon.numerics import compiling
+from jaxecon.runtime import compiling
 warnings.simplefilter("error", je.EstimationWarning)
 compiling._LIMIT, compiling._SECONDS_BETWEEN_CHECKS = pathlib.Path({str(tmp_path / "limit")!r}), 0.1
 je.simulate(lambda key, n: je.ols(*je.random.normal(key, (2, n))), 20, grid={{"n": range(10, 34)}})

@@ -10,10 +10,11 @@ from scipy import stats
 from support import close, seeded
 
 import jaxecon as je
-from jaxecon.numerics import compiling, distributions
+from jaxecon.numerics import distributions
 from jaxecon.numerics.linalg import inverse
 from jaxecon.numerics.logarithm import log, log1p
 from jaxecon.numerics.normal import mean_excess, normal_cdf
+from jaxecon.runtime import compiling
 
 pytestmark = pytest.mark.accuracy
 

@@ -6,7 +6,7 @@ import numpy as np
 from support import close
 
 import jaxecon as je
-from jaxecon.numerics.control import rarely
+from jaxecon.runtime.control import rarely
 
 
 def folded(key):

@@ -65,7 +65,7 @@ def test_devices_processes_and_kills_give_the_same_draws(tmp_path):
 def test_fingerprints_are_the_same_in_every_process():
     code = """
 import jax, jaxecon as je
-from jaxecon.numerics.staging import stage
+from jaxecon.runtime.staging import stage
 def experiment(key):
     x, y = je.random.normal(key, (2, 30))
     return je.logit(x, y > 0), je.lasso(x, y, lam=0.1), je.lad(x, y)

@@ -7,7 +7,7 @@ from support import close
 from threadpoolctl import threadpool_info
 
 import jaxecon as je
-from jaxecon.numerics import passes
+from jaxecon.rows import passes
 
 
 @pytest.fixture

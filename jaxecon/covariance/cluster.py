@@ -10,11 +10,12 @@ from jax import Array, lax
 
 from jaxecon.covariance.sandwich import Covariance, Sandwich
 from jaxecon.errors import InputError, choose
-from jaxecon.numerics.control import ratio, tie
+from jaxecon.numerics.elementwise import safe_divide
 from jaxecon.numerics.factorizations import cholesky, eigh, inverse_root
-from jaxecon.numerics.linalg import absolute, complete, inverse_sqrt
-from jaxecon.numerics.precision import tolerance
-from jaxecon.numerics.rows import Rows, fold_rows
+from jaxecon.numerics.linalg import absolute, inverse_sqrt, mask_to_identity
+from jaxecon.rows.blocks import Rows, fold_rows
+from jaxecon.runtime.control import pvary
+from jaxecon.runtime.precision import tolerance
 
 MAX_WAYS = 6
 _CHUNK_ENTRIES = 2**23
@@ -40,7 +41,7 @@ class Cluster:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Grouping:
+class Groups:
     """Each row's cluster as a code below `size`, and the term's sign in inclusion and exclusion."""
 
     codes: Array
@@ -65,25 +66,25 @@ class Grouping:
 class Clustered:
     """A `Cluster` request on coded labels: one grouping for each way, then their intersections."""
 
-    groupings: tuple[Grouping, ...]
+    groupings: tuple[Groups, ...]
     kind: str = dataclasses.field(metadata={"static": True})
     ways: int = dataclasses.field(metadata={"static": True})
 
     def estimate(self, fit: Sandwich) -> Covariance:
         counts = [grouping.count(fit.rows) for grouping in self.groupings]
         terms = [self._one_way(fit, grouping, count) for grouping, count in zip(self.groupings, counts, strict=True)]
-        facts = {"n_clusters": jnp.stack(counts[: self.ways])}
-        fewest = facts["n_clusters"].min()
+        stats = {"n_clusters": jnp.stack(counts[: self.ways])}
+        fewest = stats["n_clusters"].min()
         meat, df, undefined = terms[0]
         if self.ways > 1:
             meat = jnp.stack([g.sign * term[0] for g, term in zip(self.groupings, terms, strict=True)]).sum(0)
             undefined = None if undefined is None else sum(term[2] for term in terms[: self.ways])
-            matrix, facts["clipped"] = _clipped(fit, meat)
+            matrix, stats["clipped"] = _clipped(fit, meat)
         else:
             matrix = fit.around(meat)
-        return Covariance(matrix, fewest - 1.0 if df is None else df, undefined, facts, valid=fewest > 1)
+        return Covariance(matrix, fewest - 1.0 if df is None else df, undefined, stats, valid=fewest > 1)
 
-    def _one_way(self, fit: Sandwich, grouping: Grouping, count: Array) -> tuple[Array, Any, Any]:
+    def _one_way(self, fit: Sandwich, grouping: Groups, count: Array) -> tuple[Array, Any, Any]:
         sums = grouping.totals(fit.scorer.scores, fit.keep.shape, fit.rows)
         if self.kind in ("CR2", "CR3"):
             meat, df, undefined = _adjusted(fit, grouping, sums, self.kind, with_df=self.ways == 1)
@@ -94,21 +95,21 @@ class Clustered:
 
 def _clipped(fit: Sandwich, meat: Array) -> tuple[Array, Array]:
     """Remove negative eigenvalues, in coordinates where the bread is the identity so that units cannot matter."""
-    root = cholesky(complete(fit.bread, fit.keep)).T * fit.keep
+    root = cholesky(mask_to_identity(fit.bread, fit.keep)).T * fit.keep
     whitened = root.T @ meat @ root
     values = eigh(whitened)[0]
     negative = values[0] < -tolerance(1e-10) * values[-1]
     return root @ jnp.where(negative, (whitened + absolute(whitened)) / 2, whitened) @ root.T, negative
 
 
-def _adjusted(fit: Sandwich, grouping: Grouping, sums: Array, kind: str, with_df: bool) -> tuple[Array, Any, Any]:
+def _adjusted(fit: Sandwich, grouping: Groups, sums: Array, kind: str, with_df: bool) -> tuple[Array, Any, Any]:
     """Return the CR2 or CR3 meat, CR2's degrees of freedom, and the directions where CR3 does not exist.
 
     With the information whitened to the identity and `M` a cluster's share of it, multiplying the cluster's
     residuals by `(I - H_gg)^a` multiplies its score by `(I - M)^a`. So all matrices here are p by p.
     """
     size = len(fit.keep)
-    information = complete(fit.information(), fit.keep)
+    information = mask_to_identity(fit.information(), fit.keep)
     root = inverse_root(information) * fit.keep
     contrasts = fit.to_coef @ root
 
@@ -132,7 +133,7 @@ def _adjusted(fit: Sandwich, grouping: Grouping, sums: Array, kind: str, with_df
     if not with_df:
         return meat, None, None
     spread = total["squares"] + jnp.square(total["cross"]).sum((1, 2))
-    return meat, jnp.maximum(ratio(total["trace"] ** 2, spread), 1), None
+    return meat, jnp.maximum(safe_divide(total["trace"] ** 2, spread), 1), None
 
 
 def _satterthwaite_moments(rest: Array, half: Array, contrasts: Array) -> dict[str, Array]:
@@ -148,7 +149,7 @@ def _satterthwaite_moments(rest: Array, half: Array, contrasts: Array) -> dict[s
     }
 
 
-def _sum_over_clusters(moments: Callable[..., Any], fit: Sandwich, grouping: Grouping, sums: Array) -> Any:
+def _sum_over_clusters(moments: Callable[..., Any], fit: Sandwich, grouping: Groups, sums: Array) -> Any:
     """Sum `moments(informations, scores)` over clusters, holding a bounded number of their matrices at once."""
     size = len(fit.keep)
     group = min(_GROUP, grouping.size)
@@ -169,10 +170,10 @@ def _sum_over_clusters(moments: Callable[..., Any], fit: Sandwich, grouping: Gro
     def add_chunk(total: Any, inputs: tuple[Array, Array]) -> tuple[Any, None]:
         first, scores = inputs
         codes = jnp.where(grouping.codes >= first, grouping.codes - first, chunk)
-        shares = Grouping(codes, chunk, 1).totals(outer, (size, size), fit.rows)
+        shares = Groups(codes, chunk, 1).totals(outer, (size, size), fit.rows)
         firsts = first + group * jnp.arange(groups)
         return lax.scan(add_group, total, (firsts, shares.reshape(groups, group, size, size), scores))[0], None
 
     shapes = jax.eval_shape(moments, jnp.zeros((group, size, size), sums.dtype), sums[0, 0])
-    zeros = tie(jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes), sums)
+    zeros = pvary(jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes), sums)
     return lax.scan(add_chunk, zeros, (chunk * jnp.arange(len(sums)), sums))[0]

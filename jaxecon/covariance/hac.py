@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxecon.covariance.sandwich import Covariance, Sandwich
 from jaxecon.errors import choose, whole_number
-from jaxecon.numerics.rows import map_rows, take, unblock
+from jaxecon.rows.blocks import map_rows, take, unblock
 
 MAX_BANDED_LAGS = 256
 _ROWS_AT_ONCE = 2048
@@ -65,7 +65,7 @@ class Serial:
 
     def estimate(self, fit: Sandwich) -> Covariance:
         meat = self._spectral_meat(fit) if self.by_fft else self._banded_meat(fit)
-        return Covariance(fit.around(meat), fit.default_df(), facts={"lags": self.lags}, valid=self.valid)
+        return Covariance(fit.around(meat), fit.default_df(), stats={"lags": self.lags}, valid=self.valid)
 
     def _weight(self, distance: Array) -> Array:
         return KERNELS[self.kernel](distance / (self.lags + 1.0))

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxecon.covariance.sandwich import Covariance, Sandwich
-from jaxecon.numerics.control import ratio
+from jaxecon.numerics.elementwise import safe_divide
 from jaxecon.numerics.linalg import inverse
-from jaxecon.numerics.precision import tolerance
-from jaxecon.numerics.rows import Rows, sum_rows
+from jaxecon.rows.blocks import Rows, sum_rows
+from jaxecon.runtime.precision import tolerance
 
 ROBUST = ("HC0", "HC1", "HC2", "HC3")
 
@@ -30,10 +30,10 @@ class Independent:
         elif self.kind == "expected":
             matrix = inverse(fit.information(), fit.keep)
         elif self.kind == "opg":
-            outer = sum_rows(lambda block: fit.scorer.outer_product(block, ratio(1, block.weights)), fit.rows)
+            outer = sum_rows(lambda block: fit.scorer.outer_product(block, safe_divide(1, block.weights)), fit.rows)
             matrix = inverse(outer, fit.keep)
         else:
-            meat = sum_rows(lambda block: fit.scorer.outer_product(block, ratio(1, block.counts)), fit.rows)
+            meat = sum_rows(lambda block: fit.scorer.outer_product(block, safe_divide(1, block.counts)), fit.rows)
             matrix = fit.around(meat) * (fit.nobs / fit.df_resid if self.kind == "HC1" else 1)
         return Covariance(matrix, fit.default_df())
 
@@ -47,7 +47,7 @@ def _leverage_corrected(fit: Sandwich, power: float) -> Covariance:
         leverage = ((metric @ left) * right).sum((0, 1)) / jnp.maximum(block.counts, 1)
         pinned = leverage > 1 - tolerance(1e-10)
         divisor = block.counts * jnp.where(pinned, 1, 1 - leverage) ** (2 * power)
-        meat = fit.scorer.outer_product(block, ratio(1.0 * ~pinned, divisor))
+        meat = fit.scorer.outer_product(block, safe_divide(1.0 * ~pinned, divisor))
         return meat, jnp.einsum("rpn,rqn->pq", left * pinned, right)
 
     meat, pinned = sum_rows(term, fit.rows)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 from jax import Array
 
-from jaxecon.numerics.rows import Rows, sum_rows
+from jaxecon.rows.blocks import Rows, sum_rows
 
 
 class Scorer(Protocol):
@@ -52,5 +52,5 @@ class Covariance(NamedTuple):
     matrix: Array
     df: Array | None
     undefined: Array | None = None  # spans the directions in which no standard error exists
-    facts: dict[str, Array] = {}  # noqa: RUF012
+    stats: dict[str, Array] = {}  # noqa: RUF012
     valid: Any = True

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxecon.data.layout import Layout, check_size
 from jaxecon.data.sample import Sample
 from jaxecon.data.table import Table
 from jaxecon.errors import InputError
-from jaxecon.numerics.control import is_traced, namespace
-from jaxecon.numerics.rows import Rows
+from jaxecon.rows.blocks import Rows
+from jaxecon.rows.layout import Layout, check_size
+from jaxecon.runtime.control import is_traced, namespace
 
 
 def members_of(codes: np.ndarray, positions: np.ndarray) -> np.ndarray:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxecon.errors import InputError, listing
-from jaxecon.numerics.control import is_traced
-from jaxecon.numerics.precision import real
+from jaxecon.runtime.control import is_traced
+from jaxecon.runtime.precision import real
 
 
 def library_of(value: Any) -> str:

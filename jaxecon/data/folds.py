@@ -7,7 +7,7 @@ import numpy as np
 from jaxecon.data.choices import members_of
 from jaxecon.data.sample import Sample
 from jaxecon.errors import InputError, whole_number
-from jaxecon.numerics.control import is_traced
+from jaxecon.runtime.control import is_traced
 
 
 def assign_folds(sample: Sample, cv: Any, seed: int, filler: int, y: Any, family: str) -> np.ndarray:

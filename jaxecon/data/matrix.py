@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxecon.data import columns
 from jaxecon.data.formulas.expression import Influence, Lookup
-from jaxecon.data.layout import Layout
 from jaxecon.data.names import distinct
 from jaxecon.data.table import Table, is_table
 from jaxecon.data.values import Values
 from jaxecon.errors import InputError, listing
-from jaxecon.numerics.control import is_traced, namespace
-from jaxecon.numerics.rounding import rounding_of
+from jaxecon.rows.layout import Layout
+from jaxecon.rows.rounding import rounding_of
+from jaxecon.runtime.control import is_traced, namespace
 
 Product = tuple[Any, ...]  # a design column, as the vectors and numbers whose product it is
 

@@ -5,7 +5,7 @@ import datetime
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxecon.numerics.control import is_traced
+from jaxecon.runtime.control import is_traced
 
 
 def distinct(names: Iterable[str]) -> tuple[str, ...]:

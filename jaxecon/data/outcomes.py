@@ -8,7 +8,7 @@ from jaxecon.data import columns
 from jaxecon.data.names import show, show_all
 from jaxecon.data.sample import Sample
 from jaxecon.errors import InputError, listing, whole_number
-from jaxecon.numerics.control import is_traced
+from jaxecon.runtime.control import is_traced
 
 MAX_LEVELS = 200
 

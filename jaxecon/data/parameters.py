@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxecon.data import columns
 from jaxecon.errors import InputError
-from jaxecon.numerics.control import namespace
-from jaxecon.numerics.precision import real
+from jaxecon.runtime.control import namespace
+from jaxecon.runtime.precision import real
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from jaxecon.data import columns
-from jaxecon.data.layout import Layout, check_size
 from jaxecon.data.matrix import Regressors, read_matrix
 from jaxecon.data.sample import PerRow, Sample, check_vectors, read_vectors
 from jaxecon.errors import InputError
-from jaxecon.numerics.control import is_traced
+from jaxecon.rows.layout import Layout, check_size
+from jaxecon.runtime.control import is_traced
 
 
 def read_sample(

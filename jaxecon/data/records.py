@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from jaxecon.data import columns
-from jaxecon.data.layout import Layout
 from jaxecon.data.sample import PerRow, Sample, check_vectors, read_vectors
 from jaxecon.data.table import Table, is_table
 from jaxecon.errors import InputError
-from jaxecon.numerics.control import is_traced, namespace
+from jaxecon.rows.layout import Layout
+from jaxecon.runtime.control import is_traced, namespace
 
 
 def read_array(values: Any, name: str, table: Table, finite: bool = True, labels: Sequence[Any] | None = None) -> Any:

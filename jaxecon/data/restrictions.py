@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxecon.data.table import by_name
 from jaxecon.errors import InputError, listing
-from jaxecon.numerics.control import is_traced, namespace
+from jaxecon.runtime.control import is_traced, namespace
 
 
 def read_restrictions(spec: Any, names: Sequence[str]) -> tuple[Any, Any]:

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxecon.data import columns
-from jaxecon.data.layout import Layout
 from jaxecon.data.table import Table
 from jaxecon.data.values import Values
 from jaxecon.errors import InputError
-from jaxecon.numerics.control import is_traced, namespace
-from jaxecon.numerics.rounding import with_exact_dependence
-from jaxecon.numerics.rows import Rows
+from jaxecon.rows.blocks import Rows
+from jaxecon.rows.layout import Layout
+from jaxecon.rows.rounding import with_exact_dependence
+from jaxecon.runtime.control import is_traced, namespace
 
 
 class PerRow(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxecon.data import columns
 from jaxecon.errors import InputError
-from jaxecon.numerics.control import is_traced
+from jaxecon.runtime.control import is_traced
 
 BOOLEAN = np.dtype(bool)
 _EXACT_FLOATS = 2.0**53

@@ -7,15 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxecon.engine.derived import require_fit
-from jaxecon.engine.least_squares import least_squares
+from jaxecon.core.delta import require_fit
 from jaxecon.errors import InputError, whole_number
-from jaxecon.numerics.compiling import kernel
-from jaxecon.numerics.control import is_traced, namespace, ratio
-from jaxecon.numerics.rows import Rows, map_rows
+from jaxecon.linear.least_squares import least_squares
+from jaxecon.numerics.elementwise import safe_divide
 from jaxecon.results.diagnostics import ROC, Classification, OutcomeSummary
 from jaxecon.results.fit import Fit
 from jaxecon.results.test import Test
+from jaxecon.rows.blocks import Rows, map_rows
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.control import is_traced, namespace
 
 MAX_GROUPS = 1000
 BINARY = ("Logit", "Probit", "Complementary log-log", "Log-log", "Linear probability model")
@@ -26,10 +27,10 @@ def _predictions(fit: Fit, wanted: str) -> tuple[Any, ...]:
     require_fit(fit, wanted)
     if fit.info.title not in BINARY:
         raise InputError(f"{wanted} applies to binary models, not to this one ({fit.info.title}).")
-    source = fit.source(wanted)
-    unpack = source.sample.layout.unpack
+    state = fit.state(wanted)
+    unpack = state.sample.layout.unpack
     xp, p, y, weights, counts = namespace(
-        fit.fitted, *map(unpack, (source.rows.y, source.rows.weights, source.rows.counts))
+        fit.fitted, *map(unpack, (state.rows.y, state.rows.weights, state.rows.counts))
     )
     # Sampling weights are scaled to the number of observations, so that tables read as counts.
     return xp, p, y, weights * (counts.sum() / weights.sum())
@@ -117,16 +118,16 @@ def andrews(fit: Fit, groups: int = 10) -> Test:
     10
     """
     _, group, table = risk_groups(fit, groups, "andrews")
-    source = fit._source
-    pack = source.sample.layout.pack
-    auxiliary = _andrews_regression(source.optimum.scorer, source.rows, pack(fit.resid), pack(group, np.int32), groups)
-    _, facts, size = namespace(least_squares(auxiliary, False).facts, table[1])
-    return Test(facts["tss"] - facts["rss"], (size > 0).sum(), "Andrews test", columns=table, headings=_HEADINGS)
+    state = fit._state
+    pack = state.sample.layout.pack
+    auxiliary = _andrews_regression(state.optimum.scorer, state.rows, pack(fit.resid), pack(group, np.int32), groups)
+    _, stats, size = namespace(least_squares(auxiliary, False).stats, table[1])
+    return Test(stats["tss"] - stats["rss"], (size > 0).sum(), "Andrews test", columns=table, headings=_HEADINGS)
 
 
-@kernel("groups")
+@compiled("groups")
 def _andrews_regression(scorer: Any, rows: Rows, resid: Array, group: Array, groups: int) -> Rows:
-    scores = ratio(map_rows(scorer.scores, rows), rows.weights[:, None])
+    scores = safe_divide(map_rows(scorer.scores, rows), rows.weights[:, None])
     indicators = (group[:, None] == jnp.arange(groups)[:, None]) * resid[:, None]
     return Rows((jnp.concatenate([indicators, scores], 1),), jnp.ones_like(resid), rows.weights, rows.counts)
 
@@ -153,7 +154,7 @@ def outcome_summary(fit: Fit) -> OutcomeSummary:
     [325.0, 428.0]
     """
     _, _, y, weights = _predictions(fit, "outcome_summary")
-    sample = fit._source.sample
+    sample = fit._state.sample
     coding = sample.codings[0]
     xp, design, y, weights = namespace(sample.layout.unpack(sample.designs[0]), y, weights)
     design, shares = design[int(coding.intercept) :], xp.stack([weights * (1 - y), weights * y, weights])

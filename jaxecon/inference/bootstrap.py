@@ -10,23 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxecon.core.delta import require_fit
+from jaxecon.core.refit import Draw, refitter
 from jaxecon.covariance.cluster import Cluster, Clustered
 from jaxecon.covariance.hac import HAC
 from jaxecon.covariance.independent import Independent
-from jaxecon.data.layout import bucket
-from jaxecon.engine.batching import collect, replication_key
-from jaxecon.engine.derived import require_fit
-from jaxecon.engine.resampling import Draw, refitter
 from jaxecon.errors import InputError, Status, choose, warn, whole_number
-from jaxecon.numerics.compiling import kernel, program_cache
-from jaxecon.numerics.control import is_traced, namespace, ratio
-from jaxecon.numerics.parallel import inside_a_trace
-from jaxecon.numerics.rows import Rows, mean, unblock
-from jaxecon.numerics.staging import Staged, stage
+from jaxecon.numerics.elementwise import safe_divide
 from jaxecon.random import read_key
 from jaxecon.results.bootstrap import Bootstrap
 from jaxecon.results.display import pytree, static
 from jaxecon.results.fit import Fit
+from jaxecon.rows.blocks import Rows, mean, unblock
+from jaxecon.rows.layout import bucket
+from jaxecon.runtime.compiling import compiled, program_cache
+from jaxecon.runtime.control import is_traced, namespace
+from jaxecon.runtime.replication import collect, replication_key
+from jaxecon.runtime.staging import Staged, stage
+from jaxecon.runtime.threads import inside_a_trace
 
 MAX_REPS = 10**7
 _BATCH_ENTRIES = 2**15  # rows times draws that are refitted together under a transformation
@@ -38,9 +39,9 @@ def read_reps(reps: Any) -> int:
     return int(reps)
 
 
-def one_way_clusters(source: Any, cluster: Any, wanted: str) -> tuple[Clustered | None, str]:
+def one_way_clusters(state: Any, cluster: Any, wanted: str) -> tuple[Clustered | None, str]:
     """Return the clusters to resample, by default those of the fit's covariance, and a name for them."""
-    vcov = source.request.vcov
+    vcov = state.request.vcov
     if cluster is None and isinstance(vcov, HAC):
         raise InputError(
             f"{wanted} treats rows or clusters as independent, but the fit is HAC. Pass blocks of periods as cluster=."
@@ -52,9 +53,9 @@ def one_way_clusters(source: Any, cluster: Any, wanted: str) -> tuple[Clustered 
     ids = cluster.ids if isinstance(cluster, Cluster) else (cluster,)
     if len(ids) > 1:
         raise InputError(f"{wanted} resamples one set of clusters. Name it with cluster=.")
-    request = dataclasses.replace(source.request, vcov=Cluster(ids[0]))
-    plan, name = (request if own else request.switched(request.vcov, source.sample)).resolve(source.sample)
-    return plan, name.removeprefix("CR1")
+    request = dataclasses.replace(state.request, vcov=Cluster(ids[0]))
+    estimator, name = (request if own else request.switched(request.vcov, state.sample)).resolve(state.sample)
+    return estimator, name.removeprefix("CR1")
 
 
 @pytree
@@ -63,14 +64,18 @@ class _Resampler:
     """Draws units, which are rows or clusters, each as likely as its `sizes` says."""
 
     refit: Any
-    plan: Any
+    estimator: Any
     sizes: Array
     tickets: Array | None  # a unit for each observation, if they are known and few enough to list
     kind: str = static()
 
     def _by_row(self, values: Array) -> Array:
         shape = self.refit.rows.weights.shape
-        return values[self.plan.groupings[0].codes] if isinstance(self.plan, Clustered) else values.reshape(shape)
+        return (
+            values[self.estimator.groupings[0].codes]
+            if isinstance(self.estimator, Clustered)
+            else values.reshape(shape)
+        )
 
     def _picks(self, key: Array, count: int) -> Array:
         """Return `count` units, drawn with replacement, two from each random word."""
@@ -98,7 +103,7 @@ class _Resampler:
         if self.kind == "residual":
             root = jnp.sqrt(rows.weights)
             errors = rows.y * root - mean(rows._replace(weights=rows.counts), rows.y * root)
-            return Draw(ones, ratio(self._by_row(errors.ravel()[self._picks(key, len(sizes))]), root))
+            return Draw(ones, safe_divide(self._by_row(errors.ravel()[self._picks(key, len(sizes))]), root))
         if self.kind == "bayesian":
             times = jax.random.exponential(key, sizes.shape, sizes.dtype) * sizes
         elif self.kind == "bayesian by frequency":
@@ -108,17 +113,17 @@ class _Resampler:
         else:
             count = len(sizes if self.tickets is None else self.tickets)
             times = jnp.zeros_like(sizes).at[self._picks(key, count)].add(1.0 * (jnp.arange(count) < sizes.sum()))
-        return Draw(self._by_row(ratio(times, sizes)))
+        return Draw(self._by_row(safe_divide(times, sizes)))
 
 
-@kernel()
+@compiled()
 def _coefficients(key: Array, resampler: _Resampler) -> Array:
-    return resampler.refit.coefficients(resampler.draw(key), resampler.plan)
+    return resampler.refit.coefficients(resampler.draw(key), resampler.estimator)
 
 
-@kernel()
+@compiled()
 def _errors(key: Array, resampler: _Resampler) -> Array:
-    return resampler.refit(resampler.draw(key), resampler.plan)[1]
+    return resampler.refit(resampler.draw(key), resampler.estimator)[1]
 
 
 @program_cache
@@ -126,9 +131,9 @@ def _staged(one: Callable[..., Array], structure: Any, shapes: tuple[Any, ...]) 
     return stage(one, *structure.unflatten([jax.ShapeDtypeStruct(*shape) for shape in shapes]))[0]
 
 
-@kernel()
+@compiled()
 def _own_errors(resampler: _Resampler) -> Array:
-    return resampler.refit(Draw(jnp.ones_like(resampler.refit.rows.weights)), resampler.plan)[1]
+    return resampler.refit(Draw(jnp.ones_like(resampler.refit.rows.weights)), resampler.estimator)[1]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -165,10 +170,10 @@ def bootstrap(fit: Fit, reps: int = 999, kind: str = "pairs", cluster: Any = Non
     """
     require_fit(fit, "bootstrap")
     choose("kind", kind, ("pairs", "cluster", "bayesian", "residual", "wild"))
-    source, reps = fit.source("bootstrap"), read_reps(reps)
-    plan, by = one_way_clusters(source, cluster, "bootstrap")
-    _check(fit, kind, plan is not None)
-    resampler = _resampler(fit, kind, plan)
+    state, reps = fit.state("bootstrap"), read_reps(reps)
+    estimator, by = one_way_clusters(state, cluster, "bootstrap")
+    _check(fit, kind, estimator is not None)
+    resampler = _resampler(fit, kind, estimator)
     details = _Details(resampler, read_key(seed), reps)
 
     xp, samples, coef, status = namespace(details.run(_coefficients), fit.coef, fit.status)
@@ -195,7 +200,7 @@ def bootstrap(fit: Fit, reps: int = 999, kind: str = "pairs", cluster: Any = Non
         fit.info.outcome,
         name,
         samples=samples,
-        tau=fit.facts.get("tau"),
+        tau=fit.stats.get("tau"),
         process=coef.ndim > 1,
     )
     notes = ["The intervals are percentile intervals."]
@@ -224,36 +229,36 @@ def _check(fit: Fit, kind: str, clustered: bool) -> None:
         )
 
 
-def _resampler(fit: Fit, kind: str, plan: Any) -> _Resampler:
-    source, refit = fit._source, refitter(fit)
+def _resampler(fit: Fit, kind: str, estimator: Any) -> _Resampler:
+    state, refit = fit._state, refitter(fit)
     rows = refit.rows
     if fit.info.family == "quantile":
-        plan = jax.tree.map(lambda codes: unblock(codes, rows.weights.size)[None], plan)
-    elif len(rows.weights) == 1 and not is_traced(refit) and source.sample.codings:
+        estimator = jax.tree.map(lambda codes: unblock(codes, rows.weights.size)[None], estimator)
+    elif len(rows.weights) == 1 and not is_traced(refit) and state.sample.codings:
         # Padding is cheap in one fit and dear in a thousand.
         length = bucket(int(np.flatnonzero(rows.weights)[-1]) + 1, 4)
-        rows, plan = jax.tree.map(lambda leaf: np.asarray(leaf)[..., :length], (rows, plan))
+        rows, estimator = jax.tree.map(lambda leaf: np.asarray(leaf)[..., :length], (rows, estimator))
         refit = dataclasses.replace(refit, rows=rows)
-    frequent = plan is None and "freq_weights" in source.sample.vectors
-    sizes = _unit_sizes(rows, plan)
+    frequent = estimator is None and "freq_weights" in state.sample.vectors
+    sizes = _unit_sizes(rows, estimator)
     tickets: Any = None
     if not is_traced(sizes) and sizes.sum() <= 20 * len(sizes):
         tickets = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes.astype(int))
         tickets = np.pad(tickets, (0, bucket(len(tickets), 4) - len(tickets)))
     if frequent and (kind == "bayesian" or tickets is None):
         kind = "bayesian by frequency" if kind == "bayesian" else "by frequency"
-    if plan is None:
-        robust = kind != "residual" or source.request.vcov != "classical"
-        plan = Independent("HC1" if robust else "classical")
-    resampler = _Resampler(refit, plan, sizes, tickets, "pairs" if kind == "cluster" else kind)
+    if estimator is None:
+        robust = kind != "residual" or state.request.vcov != "classical"
+        estimator = Independent("HC1" if robust else "classical")
+    resampler = _Resampler(refit, estimator, sizes, tickets, "pairs" if kind == "cluster" else kind)
     return resampler if is_traced(resampler) else jax.device_put(resampler)
 
 
-def _unit_sizes(rows: Rows, plan: Clustered | None) -> Any:
+def _unit_sizes(rows: Rows, estimator: Clustered | None) -> Any:
     """Return how many observations each row stands for, or one for each cluster that has any."""
-    xp, counts, plan = namespace(rows.counts, plan)
-    if plan is None:
+    xp, counts, estimator = namespace(rows.counts, estimator)
+    if estimator is None:
         return counts.ravel()
-    codes, size = plan.groupings[0].codes.ravel(), plan.groupings[0].size
+    codes, size = estimator.groupings[0].codes.ravel(), estimator.groupings[0].size
     totals = np.bincount(codes, counts.ravel(), size) if xp is np else jnp.bincount(codes, counts.ravel(), length=size)
     return (totals > 0).astype(counts.dtype)

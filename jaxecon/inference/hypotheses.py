@@ -12,23 +12,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxecon.core.delta import estimates, over_batch, propagate, require_fit
+from jaxecon.custom.nonlinear import linearized
+from jaxecon.custom.rowwise import RowwiseScorer, rowwise_objective
 from jaxecon.data.restrictions import read_restrictions, whole_terms
-from jaxecon.engine.derived import estimates, over_batch, propagate, require_fit
-from jaxecon.engine.index_loss import IndexScorer
-from jaxecon.engine.nonlinear import linearized
-from jaxecon.engine.rowwise import RowwiseScorer, rowwise_objective
 from jaxecon.errors import InputError, Status, listing
-from jaxecon.numerics.compiling import kernel
-from jaxecon.numerics.control import is_traced, namespace
+from jaxecon.index.loss import IndexScorer
 from jaxecon.numerics.distributions import chi2_tail
 from jaxecon.numerics.factorizations import qr_factor, solve_upper
 from jaxecon.numerics.linalg import inverse, mahalanobis
-from jaxecon.numerics.passes import row_kernel
-from jaxecon.numerics.precision import real, tolerance
-from jaxecon.numerics.rows import Rows, sum_rows
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit
 from jaxecon.results.test import Test
+from jaxecon.rows.blocks import Rows, sum_rows
+from jaxecon.rows.passes import row_compiled
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.control import is_traced, namespace
+from jaxecon.runtime.precision import real, tolerance
 
 
 def _on_coefficients(result: Fit | Estimates, function: Callable[..., Any], coef: Array) -> Any:
@@ -111,7 +111,7 @@ def wald(fit: Fit | Estimates, restrictions: Any) -> Test:
         excess = xp.where(jacobian == 0, 0, jacobian * coef).sum(1) - target
     tested = np.ones(len(jacobian), bool) if tested is None else tested
     loading, inner, df = propagate(fit, jacobian)
-    stat = _wald_statistic(excess, jacobian, loading, inner, tested, getattr(fit, "facts", {}).get("noise"))
+    stat = _wald_statistic(excess, jacobian, loading, inner, tested, getattr(fit, "stats", {}).get("noise"))
     if not is_traced(stat) and np.isnan(stat):
         _explain_undefined(fit, np.asarray(jacobian), np.asarray(tested))
     xp, stat, df, count = namespace(stat, df, tested.sum())
@@ -131,7 +131,7 @@ def _not_dropped(result: Fit | Estimates) -> Any:
     return ~xp.isnan(coef) | (status != int(Status.OK))
 
 
-@kernel()
+@compiled()
 def _wald_statistic(
     excess: Array, jacobian: Array, loading: Array, inner: Array, tested: Array, noise: Array | None
 ) -> Array:
@@ -156,7 +156,7 @@ def _explain_undefined(fit: Fit | Estimates, jacobian: np.ndarray, tested: np.nd
         raise InputError(f"The restrictions involve {terms}, for which the fit has no estimate or no standard error.")
     if not tested.any():
         raise InputError("Every coefficient of the term was dropped as collinear, so there is nothing to test.")
-    if not np.any(getattr(fit, "facts", {}).get("noise", 0)):
+    if not np.any(getattr(fit, "stats", {}).get("noise", 0)):
         raise InputError(
             "The restrictions are rank-deficient under this covariance: some are redundant or fixed by constraints, "
             "they are not finite at the estimate, or there are more of them than clusters."
@@ -173,10 +173,10 @@ def _nested(restricted: Fit, full: Fit, test: str) -> tuple[Any, Any]:
             )
     if restricted.info.family != full.info.family:
         raise InputError(f"{test} cannot compare {restricted.info.title} with {full.info.title}.")
-    xp, first, second = namespace(*((f.nobs, f.facts["n_params"], f.status) for f in (restricted, full)))
+    xp, first, second = namespace(*((f.nobs, f.stats["n_params"], f.status) for f in (restricted, full)))
     df, same = second[1] - first[1], first[0] == second[0]
-    if restricted._source is not None and full._source is not None:
-        same = same & _same_rows(restricted._source, full._source)
+    if restricted._state is not None and full._state is not None:
+        same = same & _same_rows(restricted._state, full._state)
     if not is_traced(same) and not np.all(same):
         raise InputError(
             f"{test} needs two fits of the same outcome on the same rows with the same weights; these have "
@@ -198,9 +198,9 @@ def _same_rows(first: Any, second: Any) -> Any:
     if len(masks) == 2 and len(masks[0]) == len(masks[1]) and not np.array_equal(*masks):
         return False
 
-    def identity(source: Any) -> list[Any]:
-        vectors = [source.sample.vectors.get(name, np.ones(source.sample.n)) for name in ("weights", "freq_weights")]
-        return [*vectors, getattr(source.sample.y, "codes", source.sample.y)]
+    def identity(state: Any) -> list[Any]:
+        vectors = [state.sample.vectors.get(name, np.ones(state.sample.n)) for name in ("weights", "freq_weights")]
+        return [*vectors, getattr(state.sample.y, "codes", state.sample.y)]
 
     pairs = [(a, b) for a, b in zip(identity(first), identity(second), strict=True) if a is not None and b is not None]
     xp, pairs = namespace(pairs)
@@ -233,7 +233,7 @@ def lr_test(restricted: Fit, full: Fit) -> Test:
     if xp is np and np.ndim(nested) == 0 and not nested:
         raise InputError("The restricted fit has the higher likelihood, so the models are not nested.")
     stat = xp.where(comparable & nested, xp.maximum(2 * (high - low), 0), xp.nan)
-    if "at_boundary" not in full.facts or "at_boundary" in restricted.facts:
+    if "at_boundary" not in full.stats or "at_boundary" in restricted.stats:
         return Test(stat, df, "Likelihood-ratio test")
     # Under the null the dispersion is estimated at zero half of the time (Self and Liang).
     inside = xp.where(df > 1, chi2_tail(stat, xp.maximum(df - 1, 1)), 0)
@@ -252,7 +252,7 @@ def score_test(restricted: Fit, full: Fit) -> Test:
     """
     df, comparable = _nested(restricted, full, "score_test")
     _refuse_pseudo_likelihood(full, "score_test")
-    small, large = restricted.source("score_test"), full.source("score_test")
+    small, large = restricted.state("score_test"), full.state("score_test")
     if full.info.structure is not None:
         point = _by_name(restricted, full)
     else:
@@ -285,22 +285,22 @@ def _on_layout(rows: Rows, old: Any, new: Any) -> Rows:
     return jax.tree.map(lambda leaf: new.pack(old.unpack(leaf), leaf.dtype), rows)
 
 
-@kernel()
+@compiled()
 def _reproduce(small: IndexScorer, small_rows: Rows, large: IndexScorer, rows: Rows, keep: Array) -> Array:
-    """Return the full model's working coefficients that give the restricted fit's gaps."""
+    """Return the full model's working coefficients that give the restricted fit's margins."""
 
     def term(block: Rows) -> tuple[Array, Array]:
         view = large.loss.view(block)
-        wanted = small.loss.gaps(small.loss.view(block.extra).at(small.theta), block.extra)
-        shortfall = (wanted - large.loss.gaps(view.at(large.theta), block)) * block.weights
-        design = large.loss.gap_design(block) if large.loss.basis is None else view.dense()
+        wanted = small.loss.margins(small.loss.view(block.extra).at(small.theta), block.extra)
+        shortfall = (wanted - large.loss.margins(view.at(large.theta), block)) * block.weights
+        design = large.loss.margin_design(block) if large.loss.basis is None else view.dense()
         return jnp.einsum("cpn,cqn->pq", design * block.weights, design), jnp.einsum("cpn,cn->p", design, shortfall)
 
     moments, target = sum_rows(term, rows._replace(extra=small_rows))
     return large.theta + inverse(moments, keep) @ target
 
 
-@row_kernel("least_squares")
+@row_compiled("least_squares")
 def _score_statistic(scorer: Any, rows: Rows, keep: Array, point: Array, least_squares: bool) -> tuple[Array, Array]:
     """Return the statistic, and the full model's objective at the point."""
     rowwise = isinstance(scorer, RowwiseScorer)

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxecon.core.delta import estimates
 from jaxecon.data.names import show_all
-from jaxecon.engine.derived import estimates
 from jaxecon.errors import InputError, listing
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxecon.data.layout import Layout
+from jaxecon.core.delta import estimates, open_solutions, over_batch, usable_coef, warn_if_undetermined
 from jaxecon.data.names import describe_settings, show_all
-from jaxecon.engine.derived import estimates, open_solutions, over_batch, usable_coef, warn_if_undetermined
-from jaxecon.engine.effects import Average, Effect, Target, average, each_row
-from jaxecon.engine.responses import Points
-from jaxecon.engine.scenarios import Groups, Scenarios, Setting, pack_columns
 from jaxecon.errors import InputError, Status, choose, listing
-from jaxecon.numerics.control import anywhere, namespace, select, tie
+from jaxecon.index.effects import Average, Effect, Target, average, each_row
+from jaxecon.index.responses import Points
+from jaxecon.index.scenarios import Scenarios, Setting, Strata, pack_columns
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit
+from jaxecon.rows.layout import Layout
+from jaxecon.runtime.control import namespace, pvary, select, unvmap_any
 
 _TITLES = {
     "dydx": "marginal effects",
@@ -141,7 +141,7 @@ class _Job:
     target: Target
     proportional: bool  # a derivative is multiplied by its variable
     contrasts: Sequence[_Contrast]
-    groups: Groups
+    groups: Strata
 
     def _resolved(self, compute: Callable[[_Contrast], Any], contrast: _Contrast) -> Any:
         """Compute an effect. For a traced variable, the discrete change runs only if some lane is 0 or 1."""
@@ -151,7 +151,7 @@ class _Job:
         if self.proportional:
             return jax.tree.map(lambda part: part if part.dtype == bool else jnp.where(flag, jnp.nan, part), found)
         discrete = contrast._replace(levels=(1.0 * flag, 0.0 * flag))
-        return lax.cond(anywhere(flag), lambda: select(flag, compute(discrete), found), lambda: tie(found, flag))
+        return lax.cond(unvmap_any(flag), lambda: select(flag, compute(discrete), found), lambda: pvary(found, flag))
 
     def _run(self, function: Callable[..., Any], points: Points, *more: Any) -> Any:
         return function(self.target, usable_coef(self.fit), open_solutions(self.fit), points, *more)

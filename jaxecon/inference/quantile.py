@@ -7,42 +7,42 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxecon.core.delta import require_fit
 from jaxecon.covariance.cluster import Cluster
 from jaxecon.data.names import show_all
-from jaxecon.engine import quantile as engine
-from jaxecon.engine import quantile_covariance
-from jaxecon.engine.derived import require_fit
 from jaxecon.errors import InputError
-from jaxecon.numerics.compiling import kernel
-from jaxecon.numerics.control import is_traced, namespace
 from jaxecon.numerics.linalg import mahalanobis
+from jaxecon.quantiles import covariance as quantile_covariance
+from jaxecon.quantiles import solution as engine
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit
 from jaxecon.results.test import Test
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.control import is_traced, namespace
 
 MAX_JOINT = 5000
 
 
 def _joint(fit: Fit, wanted: str, density: str | None) -> tuple[Any, Any]:
-    """Return the source and the `(taus, p, taus, p)` covariance of the working coefficients."""
+    """Return the state and the `(taus, p, taus, p)` covariance of the working coefficients."""
     require_fit(fit, wanted)
     if fit.info.family != "quantile" or np.ndim(fit.coef) < 2 or len(fit.coef) < 2:
         raise InputError(f"{wanted} needs a quantile fit of several taus.")
-    source = fit.source(wanted)
+    state = fit.state(wanted)
     if np.size(fit.coef) > MAX_JOINT:
         raise InputError(f"{wanted} takes at most {MAX_JOINT:,} coefficients over all taus, not {np.size(fit.coef):,}.")
-    clustered = isinstance(source.request.vcov, Cluster)
-    hessians = source.hessians("kernel" if clustered else density or source.request.vcov)
-    plan = source.request.resolve(source.sample)[0] if clustered else None
-    return source, _joint_covariance(source.solved, hessians, source.problem, plan)
+    clustered = isinstance(state.request.vcov, Cluster)
+    hessians = state.hessians("kernel" if clustered else density or state.request.vcov)
+    estimator = state.request.resolve(state.sample)[0] if clustered else None
+    return state, _joint_covariance(state.solved, hessians, state.problem, estimator)
 
 
-@kernel()
-def _joint_covariance(solved: engine.Solved, hessians: Array, problem: engine.Problem, plan: Any) -> Array:
+@compiled()
+def _joint_covariance(solved: engine.Solved, hessians: Array, problem: engine.Problem, estimator: Any) -> Array:
     keep, taus = ~problem.program.pinned, solved.tau
     breads, regular = jax.vmap(quantile_covariance.regular_inverse, (0, None))(hessians, keep)
     breads = jnp.where(regular[:, None, None], breads, jnp.nan)
-    if plan is None:
+    if estimator is None:
         overlap = jnp.minimum(taus, taus[:, None]) - taus * taus[:, None]
         return jnp.einsum("st,spq,tqr->sptr", overlap, breads @ problem.meat, breads)
 
@@ -54,11 +54,13 @@ def _joint_covariance(solved: engine.Solved, hessians: Array, problem: engine.Pr
         sums, count = jax.lax.map(influence, (solved, breads))
         return (
             grouping.sign
-            * (count[0] / (count[0] - 1) if plan.kind == "CR1" else 1)
+            * (count[0] / (count[0] - 1) if estimator.kind == "CR1" else 1)
             * jnp.einsum("sgp,tgr->sptr", sums, sums)
         )
 
-    return jnp.stack([one_way(g) for g in quantile_covariance.on_one_run(plan, len(problem.counts)).groupings]).sum(0)
+    return jnp.stack(
+        [one_way(g) for g in quantile_covariance.on_one_run(estimator, len(problem.counts)).groupings]
+    ).sum(0)
 
 
 def across_taus(fit: Fit) -> Estimates:
@@ -67,12 +69,10 @@ def across_taus(fit: Fit) -> Estimates:
     >>> je.across_taus(je.quantile("foodexp ~ income", je.datasets.engel(), tau=[0.25, 0.75])).vcov.shape
     (4, 4)
     """
-    source, joint = _joint(fit, "across_taus", None)
-    xp, joint, to_coef, coef, se, df, nobs = namespace(
-        joint, source.problem.to_coef, fit.coef, fit.se, fit.df, fit.nobs
-    )
+    state, joint = _joint(fit, "across_taus", None)
+    xp, joint, to_coef, coef, se, df, nobs = namespace(joint, state.problem.to_coef, fit.coef, fit.se, fit.df, fit.nobs)
     loading = xp.where(xp.isnan(se).reshape(-1, 1), xp.nan, xp.kron(xp.eye(len(coef)), to_coef))
-    labels = range(len(coef)) if is_traced(source.taus) else [f"tau={tau}" for tau in show_all(source.taus.tolist())]
+    labels = range(len(coef)) if is_traced(state.taus) else [f"tau={tau}" for tau in show_all(state.taus.tolist())]
     names = tuple(f"{name} | {label}" for label in labels for name in fit.names)
     inner = xp.nan_to_num(joint.reshape(coef.size, -1))
     return Estimates(
@@ -94,22 +94,22 @@ def equal_slopes(fit: Fit) -> Test:
     >>> je.equal_slopes(je.quantile("foodexp ~ income", je.datasets.engel(), tau=[0.25, 0.5, 0.75])).df[0].item()
     2
     """
-    source, joint = _joint(fit, "equal_slopes", "nid")
-    intercept = source.sample.codings[0].intercept
+    state, joint = _joint(fit, "equal_slopes", "nid")
+    intercept = state.sample.codings[0].intercept
     if len(fit.names) == intercept:
         raise InputError("equal_slopes needs a regressor besides the intercept.")
-    stat, count = _equal_slopes(source.optimum.theta, joint, source.optimum.keep[0], fit.status, intercept)
+    stat, count = _equal_slopes(state.optimum.theta, joint, state.optimum.keep[0], fit.status, intercept)
     if not is_traced(stat) and np.isnan(stat):
         raise InputError(
             "equal_slopes is undefined here: taus repeat, there are more restrictions than clusters, or too few "
             "rows lie near some tau to estimate the density."
         )
     _, count, nobs, df = namespace(count, fit.nobs, fit.df)
-    spare = df[0, 0] if isinstance(source.request.vcov, Cluster) else nobs[0] * len(nobs) - count
+    spare = df[0, 0] if isinstance(state.request.vcov, Cluster) else nobs[0] * len(nobs) - count
     return Test(stat, (count, spare), "Test of equal slopes across quantiles")
 
 
-@kernel("intercept")
+@compiled("intercept")
 def _equal_slopes(theta: Array, joint: Array, keep: Array, status: Array, intercept: bool) -> tuple[Array, Array]:
     # The working coordinates are triangular, so equal slopes in them are equal slopes in the coefficients.
     tested = jnp.tile(keep & (jnp.arange(len(keep)) >= intercept), len(theta) - 1)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from jaxecon.engine.derived import estimates, over_batch
+from jaxecon.core.delta import estimates, over_batch
 from jaxecon.errors import InputError
-from jaxecon.numerics.control import namespace
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit
+from jaxecon.runtime.control import namespace
 
 
 @over_batch

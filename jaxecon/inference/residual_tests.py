@@ -8,43 +8,44 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxecon.core.delta import require_fit
+from jaxecon.core.optimum import infer
+from jaxecon.covariance.requests import time_order
 from jaxecon.data.matrix import read_matrix
 from jaxecon.data.sample import PerRow
-from jaxecon.engine.derived import require_fit
-from jaxecon.engine.index_loss import IndexScorer
-from jaxecon.engine.least_squares import least_squares
-from jaxecon.engine.optimum import infer
-from jaxecon.engine.requests import time_order
 from jaxecon.errors import InputError, Status, choose, whole_number
-from jaxecon.numerics.compiling import kernel
-from jaxecon.numerics.control import is_traced, namespace, rarely, ratio
+from jaxecon.index.loss import IndexScorer
+from jaxecon.linear.least_squares import least_squares
 from jaxecon.numerics.distributions import beta_tail
+from jaxecon.numerics.elementwise import safe_divide
 from jaxecon.numerics.linalg import inverse, mahalanobis
-from jaxecon.numerics.rows import Rows, mean, sum_rows, take
 from jaxecon.results.display import derived
 from jaxecon.results.fit import Fit
 from jaxecon.results.test import Test
+from jaxecon.rows.blocks import Rows, mean, sum_rows, take
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.control import is_traced, namespace, rarely
 
 MAX_AUXILIARY_COLUMNS = 2000
 
 
 def _residual_inputs(fit: Fit, test: str) -> tuple[IndexScorer, Rows, Array, Array]:
     require_fit(fit, test)
-    source = fit.source(test)
-    if fit.info.family != "least squares" or not source.sample.codings:
+    state = fit.state(test)
+    if fit.info.family != "least squares" or not state.sample.codings:
         raise InputError(f"{test} applies to linear least squares, not to this model ({fit.info.title}).")
-    if not is_traced(fit) and np.asarray(fit.facts["noise"]).any():
+    if not is_traced(fit) and np.asarray(fit.stats["noise"]).any():
         raise InputError(f"{test} is undefined for a perfect fit, whose residuals are only rounding.")
-    return source.optimum.scorer, source.rows, fit.status, fit.facts["noise"]
+    return state.optimum.scorer, state.rows, fit.status, fit.stats["noise"]
 
 
 def _regression(fit: Fit, test: str) -> tuple[Any, Rows]:
-    """Return the source, and rows holding the centered regressors and the residuals."""
+    """Return the state, and rows holding the centered regressors and the residuals."""
     rows = _residual_rows(*_residual_inputs(fit, test))
-    return fit._source, rows
+    return fit._state, rows
 
 
-@kernel()
+@compiled()
 def _residual_rows(scorer: IndexScorer, rows: Rows, status: Array, noise: Array) -> Rows:
     rows = scorer.residual_rows(rows)
     return rows._replace(y=jnp.where((status == Status.BAD_INPUT) | noise.any(), jnp.nan, rows.y))
@@ -52,11 +53,11 @@ def _residual_rows(scorer: IndexScorer, rows: Rows, status: Array, noise: Array)
 
 def _standardized(rows: Rows) -> Rows:
     """Fold the precision weights into the regressors and residuals."""
-    root = jnp.sqrt(jnp.where(rows.counts > 0, ratio(rows.weights, rows.counts), 1)) * (rows.counts > 0)
+    root = jnp.sqrt(jnp.where(rows.counts > 0, safe_divide(rows.weights, rows.counts), 1)) * (rows.counts > 0)
     return Rows((rows.X[0] * root[:, None],), rows.y * root, rows.counts, rows.counts)
 
 
-@kernel("intercept", "products")
+@compiled("intercept", "products")
 def _variance_regression(rows: Rows, regressors: Array, intercept: bool, products: bool) -> Rows:
     regressors = jnp.concatenate([jnp.ones_like(regressors[:, :1]), regressors[:, int(intercept) :]], 1)
     if products:
@@ -68,11 +69,11 @@ def _variance_regression(rows: Rows, regressors: Array, intercept: bool, product
 
 def _variance_test(auxiliary: Rows, name: str, studentize: bool = True) -> Test:
     found = least_squares(auxiliary, True)
-    xp, facts, rank, status, counts, y = namespace(found.facts, found.rank, found.status, auxiliary.counts, auxiliary.y)
+    xp, stats, rank, status, counts, y = namespace(found.stats, found.rank, found.status, auxiliary.counts, auxiliary.y)
     if xp is np and rank == 1:
         raise InputError(f"The {name} needs a regressor besides the intercept.")
-    n, explained = counts.sum(), facts["tss"] - facts["rss"]
-    stat = n * explained / facts["tss"] if studentize else explained / (2 * ((counts * y).sum() / n) ** 2)
+    n, explained = counts.sum(), stats["tss"] - stats["rss"]
+    stat = n * explained / stats["tss"] if studentize else explained / (2 * ((counts * y).sum() / n) ** 2)
     return Test(xp.where(status == int(Status.OK), stat, xp.nan), rank - 1, name)
 
 
@@ -84,11 +85,11 @@ def breusch_pagan(fit: Fit, regressors: Any = None, *, studentize: bool = True) 
     >>> float(je.breusch_pagan(je.ols("foodexp ~ income", je.datasets.engel())).pvalue) < 1e-20
     True
     """
-    source, rows = _regression(fit, "breusch_pagan")
-    sample, design = source.sample, rows.X[0]
+    state, rows = _regression(fit, "breusch_pagan")
+    sample, design = state.sample, rows.X[0]
     if regressors is not None:
         design = read_matrix(regressors, False, sample.table.subset(sample.used())).regressors.pack(sample.layout)
-    intercept = regressors is None and source.has_intercept()
+    intercept = regressors is None and state.has_intercept()
     return _variance_test(_variance_regression(rows, design, intercept, False), "Breusch-Pagan test", studentize)
 
 
@@ -98,31 +99,31 @@ def white(fit: Fit) -> Test:
     >>> je.white(je.ols("foodexp ~ income", je.datasets.engel())).df.item()
     2
     """
-    source, rows = _regression(fit, "white")
-    intercept = source.has_intercept()
+    state, rows = _regression(fit, "white")
+    intercept = state.has_intercept()
     size = math.comb(rows.X[0].shape[1] - intercept + 2, 2)
-    if size > MAX_AUXILIARY_COLUMNS or (size >= source.sample.n and "freq_weights" not in source.sample.vectors):
+    if size > MAX_AUXILIARY_COLUMNS or (size >= state.sample.n and "freq_weights" not in state.sample.vectors):
         raise InputError(f"White's test needs {size:,} columns here, which is too many. Use je.breusch_pagan.")
     return _variance_test(_variance_regression(rows, rows.X[0], intercept, True), "White test")
 
 
 def _in_time_order(fit: Fit, time: Any, test: str) -> tuple[Rows, Array, Any]:
     """Return one block of rows in time order, their periods, and whether those are valid."""
-    source, rows = _regression(fit, test)
-    sample = source.sample
+    state, rows = _regression(fit, test)
+    sample = state.sample
     if "freq_weights" in sample.vectors:
         raise InputError(f"{test} cannot use freq_weights: repeated rows would share one period.")
-    known = source.request.vectors(sample).get("time", sample.vectors.get("time"))
+    known = state.request.vectors(sample).get("time", sample.vectors.get("time"))
     order, periods, valid = time_order(known if time is None else sample.vector(PerRow(time, "period"), "time"), sample)
     return _ordered(rows, order), periods, valid
 
 
-@kernel()
+@compiled()
 def _ordered(rows: Rows, order: Array) -> Rows:
     return jax.tree.map(lambda leaf: leaf[None], take(_standardized(rows), order))
 
 
-@kernel("lags")
+@compiled("lags")
 def _with_lagged_residuals(rows: Rows, periods: Array, lags: int) -> Rows:
     residual, periods = rows.y[0], jnp.where(rows.counts[0] > 0, periods, jnp.inf)
     wanted = periods - jnp.arange(1, lags + 1)[:, None]
@@ -141,12 +142,12 @@ def breusch_godfrey(fit: Fit, lags: int = 1, *, time: Any = None) -> Test:
     """
     lags = whole_number("lags", lags, 1)
     rows, periods, valid = _in_time_order(fit, time, "breusch_godfrey")
-    if lags > MAX_AUXILIARY_COLUMNS or lags + rows.X[0].shape[1] >= fit._source.sample.n:
-        raise InputError(f"lags={lags} is too many for {fit._source.sample.n} rows.")
+    if lags > MAX_AUXILIARY_COLUMNS or lags + rows.X[0].shape[1] >= fit._state.sample.n:
+        raise InputError(f"lags={lags} is too many for {fit._state.sample.n} rows.")
     found = least_squares(_with_lagged_residuals(rows, periods, lags), False)
-    xp, facts, rank, own_rank, n, valid = namespace(found.facts, found.rank, fit._source.optimum.rank, fit.nobs, valid)
+    xp, stats, rank, own_rank, n, valid = namespace(found.stats, found.rank, fit._state.optimum.rank, fit.nobs, valid)
     return Test(
-        xp.where(valid, n * (1 - facts["rss"] / facts["tss"]), xp.nan),
+        xp.where(valid, n * (1 - stats["rss"] / stats["tss"]), xp.nan),
         rank - own_rank,
         "Breusch-Godfrey test",
     )
@@ -162,13 +163,13 @@ def durbin_watson(fit: Fit, *, time: Any = None, alternative: str = "greater") -
     """
     choose("alternative", alternative, ("greater", "less", "two-sided"))
     rows, periods, valid = _in_time_order(fit, time, "durbin_watson")
-    stat, below = _durbin_watson(rows, periods, fit._source.optimum.keep, valid)
+    stat, below = _durbin_watson(rows, periods, fit._state.optimum.keep, valid)
     xp, below = namespace(below)
     pvalue = {"greater": below[0], "less": below[1], "two-sided": 2 * xp.minimum(*below)}[alternative]
     return Test(stat, None, f"Durbin-Watson test, alternative: {alternative}", pvalue, "DW")
 
 
-@kernel()
+@compiled()
 def _durbin_watson(rows: Rows, periods: Array, keep: Array, valid: Array) -> tuple[Array, tuple[Array, Array]]:
     """With `D` the differences of adjacent periods and `A = D'D`, the moments need only traces of `MA` and `(MA)²`."""
     design, residual = rows.X[0][0], rows.y[0]
@@ -198,19 +199,19 @@ def reset(fit: Fit, power: int = 3) -> Test:
     """
     if whole_number("power", power, 2) > 10:
         raise InputError(f"power must be at most 10, not {power}.")
-    source, rows = _regression(fit, "reset")
-    if source.transformed:
+    state, rows = _regression(fit, "reset")
+    if state.transformed:
         raise InputError(f"reset applies to ols without constraints, not to this model ({fit.info.title}).")
-    auxiliary = _with_powers(rows, source.rows.y, power, source.has_intercept())
-    found = least_squares(auxiliary, source.has_intercept())
-    inferred = infer(source.request.resolve(source.sample)[0], auxiliary, found, 0, True)
+    auxiliary = _with_powers(rows, state.rows.y, power, state.has_intercept())
+    found = least_squares(auxiliary, state.has_intercept())
+    inferred = infer(state.request.resolve(state.sample)[0], auxiliary, found, 0, True)
     stat, count = _added_columns(found, inferred.working_covariance, power - 1)
     if not is_traced(count) and int(count) == 0:
         raise InputError("reset is undefined here: the regressors already span the powers of the fitted values.")
     return Test(stat, (count, inferred.fields["df"][-1]), "RESET test")
 
 
-@kernel("power", "intercept")
+@compiled("power", "intercept")
 def _with_powers(rows: Rows, y: Array, power: int, intercept: bool) -> Rows:
     fitted = y - rows.y
     # With an intercept, powers about any point span the same space, and those about the mean are far from collinear.
@@ -219,7 +220,7 @@ def _with_powers(rows: Rows, y: Array, power: int, intercept: bool) -> Rows:
     return rows._replace(X=(jnp.concatenate([rows.X[0], *(fitted[:, None] ** p for p in range(2, power + 1))], 1),))
 
 
-@kernel("added")
+@compiled("added")
 def _added_columns(found: Any, covariance: Array, added: int) -> tuple[Array, Array]:
     tested = found.keep & (jnp.arange(len(found.keep)) >= len(found.keep) - added)
     stat = mahalanobis(found.theta, covariance, tested) / tested.sum()
@@ -235,7 +236,7 @@ def jarque_bera(fit: Fit) -> Test:
     return Test(_jarque_bera(*_residual_inputs(fit, "jarque_bera")), np.int64(2), "Jarque-Bera test")
 
 
-@kernel()
+@compiled()
 def _jarque_bera(*inputs: Any) -> Array:
     rows = _standardized(_residual_rows(*inputs))
     deviation = rows.y - mean(rows, rows.y)
@@ -253,21 +254,21 @@ def vif(fit: Fit) -> Any:
     (2,)
     """
     require_fit(fit, "vif")
-    source = fit.source("vif")
-    if not source.sample.codings or source.sample.designs[0].ndim != 3:
+    state = fit.state("vif")
+    if not state.sample.codings or state.sample.designs[0].ndim != 3:
         raise InputError(f"vif needs a model with regressors, not this one ({fit.info.title}).")
-    sample, intercept = source.sample, source.sample.codings[0].intercept
-    if fit.info.family == "least squares" and source.transformed != "constrained":
-        return _inflation_factors(source.rows, source.optimum, intercept)
+    sample, intercept = state.sample, state.sample.codings[0].intercept
+    if fit.info.family == "least squares" and state.transformed != "constrained":
+        return _inflation_factors(state.rows, state.optimum, intercept)
     # Any outcome will do, and one that is not fitted perfectly keeps to the quick route.
     outcome = sample.layout.pack(np.arange(sample.n) % 3)
-    rows = Rows(sample.designs[:1], outcome, source.rows.weights, source.rows.counts)
+    rows = Rows(sample.designs[:1], outcome, state.rows.weights, state.rows.counts)
     return _inflation_factors(rows, least_squares(rows, intercept), intercept)
 
 
-@kernel("intercept")
+@compiled("intercept")
 def _inflation_factors(rows: Rows, found: Any, intercept: bool) -> Array:
     loss = found.scorer.loss if intercept else found.scorer.loss.uncentered()
-    squares = sum_rows(lambda block: jnp.square(loss.gap_design(block)[0]) @ block.weights, rows)
+    squares = sum_rows(lambda block: jnp.square(loss.margin_design(block)[0]) @ block.weights, rows)
     factors = squares * ((found.to_coef @ found.bread) * found.to_coef).sum(1)
     return jnp.where(found.collinear, jnp.inf, factors)[int(intercept) :]

@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxecon.core.delta import require_fit
+from jaxecon.core.optimum import Optimum
 from jaxecon.data.restrictions import read_restrictions
-from jaxecon.engine.derived import require_fit
-from jaxecon.engine.optimum import Optimum
 from jaxecon.errors import InputError, Status, choose
 from jaxecon.inference.bootstrap import one_way_clusters, read_reps
-from jaxecon.numerics.compiling import kernel
-from jaxecon.numerics.control import is_traced
-from jaxecon.numerics.rows import Rows, map_rows, unblock
 from jaxecon.random import read_key
 from jaxecon.results.fit import Fit
 from jaxecon.results.test import Test
+from jaxecon.rows.blocks import Rows, map_rows, unblock
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.control import is_traced
 
 _VALUES = {
     "rademacher": np.array([1.0, -1.0]),
@@ -46,19 +46,19 @@ def wild_test(
     """
     require_fit(fit, "wild_test")
     choose("weights", weights, _VALUES)
-    source = fit.source("wild_test")
-    if fit.info.family != "least squares" or not source.sample.codings:
+    state = fit.state("wild_test")
+    if fit.info.family != "least squares" or not state.sample.codings:
         raise InputError(f"wild_test applies to linear least squares, not to this model ({fit.info.title}).")
     R, r = read_restrictions(restriction, fit.names)
     if len(R) != 1:
         raise InputError(f"wild_test takes one restriction, not {len(R)}.")
-    plan, by = one_way_clusters(source, cluster, "wild_test")
-    if plan is None and "freq_weights" in fit.info.weighting:
+    estimator, by = one_way_clusters(state, cluster, "wild_test")
+    if estimator is None and "freq_weights" in fit.info.weighting:
         raise InputError(
             "wild_test needs a residual for each observation. Repeat the rows instead of using freq_weights."
         )
-    grouping = None if plan is None else plan.groupings[0]
-    stat, pvalue = _wild(source.rows, source.optimum, grouping, R[0], r[0], read_key(seed), read_reps(reps), weights)
+    grouping = None if estimator is None else estimator.groupings[0]
+    stat, pvalue = _wild(state.rows, state.optimum, grouping, R[0], r[0], read_key(seed), read_reps(reps), weights)
     if not is_traced(stat) and np.isnan(stat):
         raise InputError(
             "wild_test is undefined here: the restriction is on a dropped or fixed coefficient, or the fit is perfect."
@@ -66,7 +66,7 @@ def wild_test(
     return Test(stat, None, f"Wild bootstrap test{by}, {weights.capitalize()} weights", pvalue, "t")
 
 
-@kernel("reps", "weights")
+@compiled("reps", "weights")
 def _wild(
     rows: Rows, optimum: Optimum, grouping: Any, R: Array, r: Array, key: Array, reps: int, weights: str
 ) -> tuple[Array, Array]:
@@ -115,7 +115,7 @@ def _wild(
     stat = observed / jnp.sqrt(count / (count - 1) * (n - 1) / df_resid)
     undefined = (
         jnp.any((R != 0) & optimum.collinear)
-        | optimum.facts["noise"].any()
+        | optimum.stats["noise"].any()
         | (optimum.status != Status.OK)
         | ~jnp.isfinite(stat)
     )

@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxecon.numerics.compiling import kernel
-from jaxecon.numerics.derivatives import Along, ruled
 from jaxecon.numerics.logarithm import log, log1p
 from jaxecon.numerics.normal import LOG_ROOT_2PI, outer_hazard
 from jaxecon.numerics.special import log1mexp, softplus
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.derivatives import Along, ruled
 
 _FAR = 800.0  # exp(-800) is zero
 
@@ -30,7 +30,7 @@ def normal_interval(lower: Array, upper: Array) -> Array:
     return _normal_interval(*_finite(lower, upper))
 
 
-@kernel()
+@compiled()
 def _between(lower: Array, upper: Array) -> tuple[Array, Array, Array]:
     """Return the loss, and the density at each end over the probability."""
     # In one tail, the density at the nearer end is factored out, so that nothing underflows.

@@ -10,11 +10,11 @@ from jax.scipy import special
 
 from jaxecon import losses
 from jaxecon.data import outcomes
-from jaxecon.engine.model import Model
+from jaxecon.index.model import Model
 from jaxecon.models.common import LikelihoodOptions, set_up
-from jaxecon.numerics.rows import Rows, mean
 from jaxecon.numerics.special import INVERSE_LINKS
 from jaxecon.results.fit import Fit
+from jaxecon.rows.blocks import Rows, mean
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Binary(Model):
     row_loss: ClassVar[Any]
     quantile: ClassVar[Any]
 
-    def loss(self, gaps: Array, y: Array) -> Array:
-        return self.row_loss(gaps[0], y)
+    def loss(self, margins: Array, y: Array) -> Array:
+        return self.row_loss(margins[0], y)
 
     def start(self, rows: Rows) -> tuple[Array, ...]:
         shift = 0 if rows.offset is None else mean(rows, rows.offset)
@@ -37,12 +37,12 @@ class Binary(Model):
     def supports(self, y: Array) -> Array:
         return (y == 0) | (y == 1)
 
-    def pull(self, gaps: Array, y: Array) -> Array:
+    def recession_direction(self, margins: Array, y: Array) -> Array:
         return 2 * y[None] - 1
 
-    def expected_curvature(self, gaps: Array, y: Array) -> Array:
+    def expected_curvature(self, margins: Array, y: Array) -> Array:
         # p'² / (p (1 - p)) is minus the product of the two outcomes' slopes, which are accurate in the tails.
-        slopes = [jax.grad(lambda u, y=y: self.row_loss(u, y).sum())(jnp.clip(gaps, -700, 700)) for y in (0.0, 1.0)]
+        slopes = [jax.grad(lambda u, y=y: self.row_loss(u, y).sum())(jnp.clip(margins, -700, 700)) for y in (0.0, 1.0)]
         return -(slopes[0] * slopes[1])[None]
 
 

@@ -10,15 +10,15 @@ from jax import Array, lax
 from jaxecon import losses
 from jaxecon.data import outcomes
 from jaxecon.data.sample import PerRow, Sample
-from jaxecon.engine.likelihood import fit_likelihood
-from jaxecon.engine.model import Model
-from jaxecon.engine.prediction import Predictor
 from jaxecon.errors import InputError
+from jaxecon.index.likelihood import fit_likelihood
+from jaxecon.index.model import Model
+from jaxecon.index.prediction import Predictor
 from jaxecon.models.common import LikelihoodOptions, Setup, set_up
-from jaxecon.numerics.control import is_traced, namespace
 from jaxecon.numerics.normal import LOG_ROOT_2PI, log_normal_cdf, normal_cdf
-from jaxecon.numerics.rows import Rows
 from jaxecon.results.fit import Fit
+from jaxecon.rows.blocks import Rows
+from jaxecon.runtime.control import is_traced, namespace
 
 
 class Scale(NamedTuple):
@@ -31,11 +31,11 @@ class Scale(NamedTuple):
 class Latent(Model):
     """`y* = x'b + sigma e`. The raw coefficients are Olsen's, `b / sigma` and `1 / sigma`, in which tobit is convex.
 
-    The outcome is a tuple that begins with the standardized value and the log of its spread. The last gap is
+    The outcome is a tuple that begins with the standardized value and the log of its spread. The last margin is
     `1 / sigma`.
     """
 
-    null_is_start = gaps_are_indices = False
+    null_is_start = margins_are_indices = False
     linear_kinds: ClassVar[tuple[str, ...]] = ("index", "latent")
     kinds: ClassVar[tuple[str, ...]] = ("response", "index", "latent")
 
@@ -45,7 +45,7 @@ class Latent(Model):
     def ancillary_names(self) -> tuple[str, ...]:
         return ("sigma",)
 
-    def gaps(self, indices: Array, y: Any) -> Array:
+    def margins(self, indices: Array, y: Any) -> Array:
         return jnp.stack([indices[1] * y[0] - indices[0], indices[1]])
 
     def supports(self, y: Any) -> Array:
@@ -54,10 +54,10 @@ class Latent(Model):
     def start(self, rows: Rows) -> tuple[Array, ...]:
         return jnp.zeros((), rows.weights.dtype), jnp.ones(1, rows.weights.dtype)
 
-    def natural(self, raw: Array, scale: Scale) -> Array:
+    def constrain(self, raw: Array, scale: Scale) -> Array:
         return (raw.at[-1].set(1) * scale.spread / raw[-1]).at[0].add(scale.level)
 
-    def raw(self, coef: Array, scale: Scale) -> Array:
+    def unconstrain(self, coef: Array, scale: Scale) -> Array:
         return coef.at[0].add(-scale.level).at[-1].set(scale.spread) / coef[-1]
 
     def predict(self, kind: str, indices: Array, coef: Array, setting: Any) -> Array:
@@ -89,10 +89,10 @@ class Tobit(Latent):
     title = "Tobit"
     kinds = (*Latent.kinds, "truncated", "uncensored")
 
-    def loss(self, gaps: Array, y: Any) -> Array:
-        return losses.tobit(gaps[0], 1 / gaps[1], y[2]) + jnp.where(gaps[1] > 0, (y[2] == 0) * y[1], jnp.nan)
+    def loss(self, margins: Array, y: Any) -> Array:
+        return losses.tobit(margins[0], 1 / margins[1], y[2]) + jnp.where(margins[1] > 0, (y[2] == 0) * y[1], jnp.nan)
 
-    def pull(self, gaps: Array, y: Any) -> Array:
+    def recession_direction(self, margins: Array, y: Any) -> Array:
         return jnp.stack([-y[2], jnp.abs(y[2])])
 
 
@@ -104,10 +104,10 @@ class Truncated(Latent):
     title = "Truncated regression"
     convex = False
 
-    def loss(self, gaps: Array, y: Any) -> Array:
-        low, high = (jnp.where(jnp.isinf(d), d, gaps[0] + gaps[1] * jnp.where(jnp.isinf(d), 0, d)) for d in y[2:])
+    def loss(self, margins: Array, y: Any) -> Array:
+        low, high = (jnp.where(jnp.isinf(d), d, margins[0] + margins[1] * jnp.where(jnp.isinf(d), 0, d)) for d in y[2:])
         inside = log_normal_cdf(-low if self.side < 0 else high) if self.side else -losses.normal_interval(low, high)
-        return losses.normal(gaps[0], 1 / gaps[1]) + y[1] + inside
+        return losses.normal(margins[0], 1 / margins[1]) + y[1] + inside
 
 
 class Interval(Latent):
@@ -116,21 +116,27 @@ class Interval(Latent):
     title = "Interval regression"
     linear_kinds = Latent.kinds
 
-    def pull(self, gaps: Any, y: Any) -> Array:
+    def recession_direction(self, margins: Any, y: Any) -> Array:
         bracket = 1 - y[3] * y[4] * (y[0] == y[2])
         return jnp.stack([-y[3], y[4], jnp.ones_like(bracket)]) * bracket
 
-    def gaps(self, indices: Array, y: Any) -> Array:
+    def margins(self, indices: Array, y: Any) -> Array:
         index, precision = jnp.unstack(indices)
         return jnp.stack(
-            [(precision * y[0] - index) * y[3], (precision * y[2] - index) * self.pull(None, y)[1], precision]
+            [
+                (precision * y[0] - index) * y[3],
+                (precision * y[2] - index) * self.recession_direction(None, y)[1],
+                precision,
+            ]
         )
 
-    def loss(self, gaps: Array, y: Any) -> Array:
-        (low, high, precision), pull = jnp.unstack(gaps), self.pull(None, y)
-        bracketed = losses.normal_interval(jnp.where(pull[0] < 0, low, -jnp.inf), jnp.where(pull[1] > 0, high, jnp.inf))
+    def loss(self, margins: Array, y: Any) -> Array:
+        (low, high, precision), direction = jnp.unstack(margins), self.recession_direction(None, y)
+        bracketed = losses.normal_interval(
+            jnp.where(direction[0] < 0, low, -jnp.inf), jnp.where(direction[1] > 0, high, jnp.inf)
+        )
         exact = losses.normal(low, 1 / precision) + y[1]
-        return jnp.where(pull[2] == 0, exact, bracketed + jnp.where(precision > 0, 0, jnp.nan))
+        return jnp.where(direction[2] == 0, exact, bracketed + jnp.where(precision > 0, 0, jnp.nan))
 
 
 def _standardizer(sample: Sample, typical: Any) -> tuple[Scale, Any, Any]:

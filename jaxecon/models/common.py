@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple, TypedDict
 
+from jaxecon.covariance.requests import LIKELIHOOD, Request
 from jaxecon.data.reading import read_sample
 from jaxecon.data.sample import PerRow, Sample
-from jaxecon.engine.likelihood import fit_likelihood
-from jaxecon.engine.model import Model
-from jaxecon.engine.requests import LIKELIHOOD, Request
 from jaxecon.errors import InputError, listing
+from jaxecon.index.likelihood import fit_likelihood
+from jaxecon.index.model import Model
 from jaxecon.results.fit import Fit
-from jaxecon.solvers.minimize import Options
+from jaxecon.solvers.smooth.minimize import Options
 
 
 class DataOptions(TypedDict, total=False):

@@ -11,14 +11,15 @@ from jax.scipy.special import gammaln, logit, xlogy
 from jaxecon import losses
 from jaxecon.data import outcomes
 from jaxecon.data.sample import Sample
-from jaxecon.engine.model import Model
-from jaxecon.engine.prediction import Predictor
 from jaxecon.errors import InputError, choose, whole_number
+from jaxecon.index.model import Model
+from jaxecon.index.prediction import Predictor
 from jaxecon.models.common import LikelihoodOptions, Setup, set_up
-from jaxecon.numerics.control import is_traced, ratio
-from jaxecon.numerics.rows import Rows, mean
+from jaxecon.numerics.elementwise import safe_divide
 from jaxecon.numerics.special import sigmoid
 from jaxecon.results.fit import Fit
+from jaxecon.rows.blocks import Rows, mean
+from jaxecon.runtime.control import is_traced
 
 MAX_COUNTS = 10_000
 _NEGLIGIBLE = 1e-7  # a dispersion, or odds of a structural zero, that can only be on its way to zero
@@ -40,7 +41,7 @@ class Count(Model):
     null_is_start = convex
 
     @property
-    def boundary_gap(self) -> int | None:  # type: ignore[override]
+    def boundary_margin(self) -> int | None:  # type: ignore[override]
         return -1 if self.dispersed else None
 
     def row_loss(self, indices: Array, y: Any, alpha: Array | None, normalized: bool) -> Array:
@@ -49,8 +50,8 @@ class Count(Model):
     def mean(self, indices: Array, alpha: Array | None) -> Array:
         return jnp.exp(indices[0])
 
-    def loss(self, gaps: Array, y: Array) -> Array:
-        return self.row_loss(gaps, y, jnp.exp(gaps[-1]) if self.dispersed else None, False)
+    def loss(self, margins: Array, y: Array) -> Array:
+        return self.row_loss(margins, y, jnp.exp(margins[-1]) if self.dispersed else None, False)
 
     def constant(self, y: Array) -> Array:
         return gammaln(y + 1)
@@ -68,10 +69,10 @@ class Count(Model):
         *levels, log_alpha = self.start(rows)
         return ((*levels, jnp.full_like(log_alpha, 2)),) if self.dispersed else ()
 
-    def pull(self, gaps: Array, y: Array) -> Array:
-        pull = jnp.zeros_like(gaps).at[0].set(-1.0 * (y == 0))
-        fading = jnp.exp(gaps[-1]) * (1 + y + jnp.exp(gaps[0])) < _NEGLIGIBLE
-        return pull.at[-1].set(-1.0 * fading) if self.dispersed else pull
+    def recession_direction(self, margins: Array, y: Array) -> Array:
+        direction = jnp.zeros_like(margins).at[0].set(-1.0 * (y == 0))
+        fading = jnp.exp(margins[-1]) * (1 + y + jnp.exp(margins[0])) < _NEGLIGIBLE
+        return direction.at[-1].set(-1.0 * fading) if self.dispersed else direction
 
     def moot(self, limits: Array, y: Array) -> Array:
         return (limits[0] < 0) & (jnp.arange(len(limits)) == len(limits) - 1)[:, None] & self.dispersed
@@ -82,10 +83,10 @@ class Count(Model):
     def ancillary_names(self) -> tuple[str, ...]:
         return ("alpha",) * self.dispersed
 
-    def natural(self, raw: Array, scale: Any) -> Array:
+    def constrain(self, raw: Array, scale: Any) -> Array:
         return raw.at[-1].set(jnp.exp(raw[-1])) if self.dispersed else raw
 
-    def raw(self, coef: Array, scale: Any) -> Array:
+    def unconstrain(self, coef: Array, scale: Any) -> Array:
         return coef.at[-1].set(jnp.log(coef[-1])) if self.dispersed else coef
 
     def predict(self, kind: str, indices: Array, coef: Array, setting: Any) -> Array:
@@ -106,17 +107,17 @@ class Poisson(Count):
     def unit(self, rows: Rows) -> Array:
         return jnp.vdot(rows.weights, rows.y)
 
-    def statistics(self, gaps: Array, y: Array) -> dict[str, Array]:
+    def statistics(self, margins: Array, y: Array) -> dict[str, Array]:
         """Return Pearson's squares, and the score and variance of Dean and Lawless's test of overdispersion."""
-        mean = jnp.exp(gaps[0])
+        mean = jnp.exp(margins[0])
         squares = jnp.square(y - mean)
-        return {"pearson": ratio(squares, mean), "excess_squares": squares - y, "their_variance": 2 * mean**2}
+        return {"pearson": safe_divide(squares, mean), "excess_squares": squares - y, "their_variance": 2 * mean**2}
 
     def least_loss(self, y: Array) -> Array:
         return y - xlogy(y, y)
 
-    def expected_curvature(self, gaps: Array, y: Array) -> Array:
-        return jnp.exp(gaps)[None]
+    def expected_curvature(self, margins: Array, y: Array) -> Array:
+        return jnp.exp(margins)[None]
 
 
 class NegativeBinomial(Count):
@@ -166,13 +167,20 @@ class ZeroInflated(TwoPart):
     def moot(self, limits: Array, y: Array) -> Array:
         return (y == 0) & ((limits[0] < 0) | (limits[1] > 0))
 
-    def pull(self, gaps: Array, y: Array) -> Array:
-        zero_loss = losses.negbin(gaps[0], jnp.zeros_like(y), jnp.exp(gaps[-1]) if self.dispersed else None, False)
-        return super().pull(gaps, y).at[1].set(jnp.where((y > 0) | (gaps[1] + zero_loss < np.log(_NEGLIGIBLE)), -1, 1))
+    def recession_direction(self, margins: Array, y: Array) -> Array:
+        zero_loss = losses.negbin(
+            margins[0], jnp.zeros_like(y), jnp.exp(margins[-1]) if self.dispersed else None, False
+        )
+        return (
+            super()
+            .recession_direction(margins, y)
+            .at[1]
+            .set(jnp.where((y > 0) | (margins[1] + zero_loss < np.log(_NEGLIGIBLE)), -1, 1))
+        )
 
 
 class Hurdle(TwoPart):
-    gaps_are_indices = False
+    margins_are_indices = False
 
     @property
     def title(self) -> str:  # type: ignore[override]
@@ -181,7 +189,7 @@ class Hurdle(TwoPart):
     def row_loss(self, indices: Array, y: Any, alpha: Array | None, normalized: bool) -> Array:
         return losses.hurdle(indices[0], indices[1], y, alpha, normalized)
 
-    def gaps(self, indices: Array, y: Array) -> Array:
+    def margins(self, indices: Array, y: Array) -> Array:
         return jnp.where((y > 0) | (jnp.arange(len(indices)) == 1)[:, None], indices, 0)
 
     def mean(self, indices: Array, alpha: Array | None) -> Array:
@@ -192,8 +200,8 @@ class Hurdle(TwoPart):
     def start(self, rows: Rows) -> tuple[Array, ...]:
         return self._start(rows, mean(rows, 1.0 * (rows.y > 0)))
 
-    def pull(self, gaps: Array, y: Array) -> Array:
-        return super().pull(gaps, y).at[0].set(-1.0 * (y == 1)).at[1].set(jnp.where(y > 0, 1, -1))
+    def recession_direction(self, margins: Array, y: Array) -> Array:
+        return super().recession_direction(margins, y).at[0].set(-1.0 * (y == 1)).at[1].set(jnp.where(y > 0, 1, -1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,13 +216,13 @@ class CountPredictor(Predictor):
         largest = None if is_traced(y) else max(int(sample.observed(y).max()), 1)
         return dataclasses.replace(super().of(model, sample, **constants), largest=largest)
 
-    def doubts(self, facts: dict[str, Any], df_resid: Any) -> list[str]:
-        if "pearson" not in facts or int(df_resid) <= 0:
+    def doubts(self, stats: dict[str, Any], df_resid: Any) -> list[str]:
+        if "pearson" not in stats or int(df_resid) <= 0:
             return []
         dispersion = (
-            float(facts["pearson"]) / float(facts["total_weight"]) * (1 + int(facts["n_params"]) / int(df_resid))
+            float(stats["pearson"]) / float(stats["total_weight"]) * (1 + int(stats["n_params"]) / int(df_resid))
         )
-        if dispersion < 1.5 or float(facts["excess_squares"]) < 4 * float(facts["their_variance"]) ** 0.5:
+        if dispersion < 1.5 or float(stats["excess_squares"]) < 4 * float(stats["their_variance"]) ** 0.5:
             return []
         return [
             f"The counts vary {dispersion:.3g} times as much as a Poisson's, so the classical standard errors are too "

@@ -9,29 +9,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxecon.core.delta import estimates, over_batch
+from jaxecon.core.state import FitState, finish
 from jaxecon.covariance.independent import ROBUST
-from jaxecon.data.layout import Layout
+from jaxecon.covariance.requests import LEAST_SQUARES, LIKELIHOOD, Request
+from jaxecon.custom.nonlinear import curve, curve_jacobian, fit_curve
+from jaxecon.custom.rowwise import RowwiseScorer, minimize_rowwise
 from jaxecon.data.parameters import Structure, flatten
 from jaxecon.data.records import pack_records, read_array, read_records
 from jaxecon.data.sample import PerRow, Sample
 from jaxecon.data.table import Table, is_table
-from jaxecon.engine.derived import estimates, over_batch
-from jaxecon.engine.nonlinear import curve, curve_jacobian, fit_curve
-from jaxecon.engine.prediction import with_new_outcome
-from jaxecon.engine.requests import LEAST_SQUARES, LIKELIHOOD, Request
-from jaxecon.engine.rowwise import RowwiseScorer, minimize_rowwise
-from jaxecon.engine.source import Source, conclude
 from jaxecon.errors import InputError, Status, choose
+from jaxecon.index.prediction import with_new_outcome
 from jaxecon.models.common import check_options
-from jaxecon.numerics.control import is_traced, namespace
-from jaxecon.numerics.digests import digest
-from jaxecon.numerics.kept import Kept
-from jaxecon.numerics.precision import real
-from jaxecon.numerics.rows import map_rows
-from jaxecon.numerics.staging import Staged, stage_loss
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit, Info
-from jaxecon.solvers.minimize import Options
+from jaxecon.rows.blocks import map_rows
+from jaxecon.rows.layout import Layout
+from jaxecon.runtime.control import is_traced, namespace
+from jaxecon.runtime.digests import digest
+from jaxecon.runtime.kept import Kept
+from jaxecon.runtime.precision import real
+from jaxecon.runtime.staging import Staged, stage_loss
+from jaxecon.solvers.smooth.minimize import Options
 
 
 class CustomOptions(TypedDict, total=False):
@@ -90,7 +90,7 @@ def nls(f: Callable[..., Any], start: Any, X: Any, y: Any, **options: Unpack[Cus
     rows = sample.rows(outcome.reshape(-1))
     linear, optimum = fit_curve(function, rows, theta, solver)
     _refuse_bad_start(optimum, "f", lambda: curve(function, theta, packed))
-    plan, vcov_name = request.resolve(sample)
+    estimator, vcov_name = request.resolve(sample)
     predictor = CurvePredictor.of(f, structure, function, regressors, X)
     info = Info(
         "Nonlinear least squares",
@@ -102,7 +102,7 @@ def nls(f: Callable[..., Any], start: Any, X: Any, y: Any, **options: Unpack[Cus
         sample.weighting(),
         structure,
     )
-    return conclude(info, Source(sample, linear, optimum, request, response=rows.y, problem=function), plan)
+    return finish(info, FitState(sample, linear, optimum, request, response=rows.y, problem=function), estimator)
 
 
 def _settings(options: Any, words: tuple[str, ...], default: str, methods: tuple[str, ...]) -> tuple[Request, Options]:
@@ -183,10 +183,10 @@ def _fit_rowwise(
     optimum = minimize_rowwise(staged, rows, theta, solver, likelihood)
     what = "The log-likelihood" if likelihood else "The loss"
     _refuse_bad_start(optimum, what, lambda: sample.layout.unpack(map_rows(RowwiseScorer(staged, theta).values, rows)))
-    plan, vcov_name = request.resolve(sample)
+    estimator, vcov_name = request.resolve(sample)
     title, family = ("Maximum likelihood", "likelihood") if likelihood else ("M-estimate", "objective")
     info = Info(title, "", structure.names(), family, None, vcov_name, sample.weighting(), structure)
-    return conclude(info, Source(sample, rows, optimum, request), plan)
+    return finish(info, FitState(sample, rows, optimum, request), estimator)
 
 
 def _refuse_bad_start(optimum: Any, what: str, values: Callable[[], Any]) -> None:
@@ -221,7 +221,7 @@ class CurvePredictor:
     def coefficient_terms(self) -> tuple[str, ...]:
         return self.structure.names()
 
-    def doubts(self, facts: dict[str, Any], df_resid: Any) -> list[str]:
+    def doubts(self, stats: dict[str, Any], df_resid: Any) -> list[str]:
         return []
 
     def _inputs(self, fit: Fit, new: Any, kind: str, options: dict[str, Any]) -> tuple[Staged, Any]:
@@ -229,8 +229,8 @@ class CurvePredictor:
         if options:
             raise InputError(f"{next(iter(options))}= does not apply to predictions from this model.")
         if new is None:
-            source = fit.source("Predicting on the fitted sample")
-            return source.problem, source.sample.designs
+            state = fit.state("Predicting on the fitted sample")
+            return state.problem, state.sample.designs
         f, table = self.f.function("f"), Table()
         if self.identity != _identity(_stage_curve(f, self.structure, self.examples)[0]):
             raise InputError("f no longer computes what it did at the fit, so it cannot predict. Fit it again.")
@@ -257,7 +257,7 @@ class CurvePredictor:
 
 def _curve_coef(fit: Fit) -> Any:
     # Zero stands in for no parameter of a nonlinear function.
-    if fit._source is None:
+    if fit._state is None:
         return fit.coef
-    xp, coef, status = namespace(fit._source.optimum.coef, fit.status)
+    xp, coef, status = namespace(fit._state.optimum.coef, fit.status)
     return xp.where(status == int(Status.BAD_INPUT), xp.nan, coef)

@@ -7,23 +7,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxecon.core.optimum import Optimum
+from jaxecon.core.state import FitState
+from jaxecon.covariance.requests import Request, time_order
 from jaxecon.data import columns, outcomes
-from jaxecon.data.layout import Layout, bucket
 from jaxecon.data.sample import PerRow, Sample
-from jaxecon.engine.autoregression import prais_winsten
-from jaxecon.engine.least_squares import least_squares
-from jaxecon.engine.optimum import Optimum
-from jaxecon.engine.requests import Request, time_order
-from jaxecon.engine.source import Source
 from jaxecon.errors import InputError, choose
+from jaxecon.linear.autoregression import prais_winsten
+from jaxecon.linear.least_squares import least_squares
 from jaxecon.models.common import LinearOptions
 from jaxecon.models.linear import linear_fit, read_linear
-from jaxecon.numerics.compiling import kernel
-from jaxecon.numerics.control import is_traced, namespace, ratio
+from jaxecon.numerics.elementwise import safe_divide
 from jaxecon.numerics.factorizations import cholesky, solve_upper
-from jaxecon.numerics.precision import real, tolerance
-from jaxecon.numerics.rows import Rows
 from jaxecon.results.fit import Fit
+from jaxecon.rows.blocks import Rows
+from jaxecon.rows.layout import Layout, bucket
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.control import is_traced, namespace
+from jaxecon.runtime.precision import real, tolerance
 
 
 def gls(X: Any, y: Any = None, *, omega: Any, **options: Unpack[LinearOptions]) -> Fit:
@@ -42,7 +43,7 @@ def gls(X: Any, y: Any = None, *, omega: Any, **options: Unpack[LinearOptions]) 
         rows = sample.rows(outcomes.continuous(sample))
         rows = _reweighted(rows, sample.layout.pack(1 / variance))
         optimum = least_squares(rows, sample.codings[0].intercept)
-        return linear_fit("Generalized least squares", Source(sample, rows, optimum, request))
+        return linear_fit("Generalized least squares", FitState(sample, rows, optimum, request))
 
     sample, request = read_linear(X, y, options, settings=omega)
     _refuse_weights(sample, "gls with a full omega")
@@ -75,13 +76,13 @@ def fgls(
     sample, request = read_linear(X, y, options, per_row={"time": PerRow(time, "period")})
     rows, intercept = sample.rows(outcomes.continuous(sample)), sample.codings[0].intercept
     first = least_squares(rows, intercept)
-    if not is_traced(first) and np.any(first.facts["noise"]):
+    if not is_traced(first) and np.any(first.stats["noise"]):
         raise InputError("The regressors fit the outcome exactly, so there are no errors whose covariance to estimate.")
     if errors == "heteroskedastic":
         variance = least_squares(auxiliary := _log_squared_residuals(rows, first, intercept), True)
         rows = _reweighted(rows, _precision(auxiliary, variance))
         return linear_fit(
-            "Feasible GLS, heteroskedastic", Source(sample, rows, least_squares(rows, intercept), request)
+            "Feasible GLS, heteroskedastic", FitState(sample, rows, least_squares(rows, intercept), request)
         )
 
     _refuse_weights(sample, "fgls with errors='ar1'")
@@ -95,8 +96,8 @@ def fgls(
         )
     optimum = _with_jacobian(least_squares(whitened, intercept), log_jacobian)
     xp, solved, iterated = namespace(optimum.status, status)
-    facts = optimum.facts | {"rho": rho, "n_params": optimum.facts["n_params"] + 1}
-    optimum = dataclasses.replace(optimum, facts=facts, status=xp.maximum(solved, iterated), n_iter=n_iter)
+    stats = optimum.stats | {"rho": rho, "n_params": optimum.stats["n_params"] + 1}
+    optimum = dataclasses.replace(optimum, stats=stats, status=xp.maximum(solved, iterated), n_iter=n_iter)
     return linear_fit("Feasible GLS, AR(1)", _whitened_source(sample, rows, whitened, optimum, request))
 
 
@@ -105,8 +106,8 @@ def _refuse_weights(sample: Sample, model: str) -> None:
         raise InputError(f"{model} cannot also use {sample.weighting()}: the error covariance sets the weights.")
 
 
-def _whitened_source(sample: Sample, rows: Rows, whitened: Rows, optimum: Optimum, request: Request) -> Source:
-    return Source(sample, whitened, optimum, request, response=rows.y, transformed="whitened")
+def _whitened_source(sample: Sample, rows: Rows, whitened: Rows, optimum: Optimum, request: Request) -> FitState:
+    return FitState(sample, whitened, optimum, request, response=rows.y, transformed="whitened")
 
 
 def _read_omega(omega: Any, sample: Sample) -> Any:
@@ -125,19 +126,19 @@ def _read_omega(omega: Any, sample: Sample) -> Any:
     return matrix.astype(real())
 
 
-@kernel()
+@compiled()
 def _reweighted(rows: Rows, precision: Array) -> Rows:
     return rows._replace(weights=rows.weights * precision)
 
 
-@kernel()
+@compiled()
 def _with_jacobian(optimum: Optimum, log_jacobian: Array) -> Optimum:
     """State the likelihoods for the data and not for their whitened form."""
-    shifted = {name: optimum.facts[name] + log_jacobian for name in ("loglik", "loglik_null")}
-    return dataclasses.replace(optimum, facts=optimum.facts | shifted)
+    shifted = {name: optimum.stats[name] + log_jacobian for name in ("loglik", "loglik_null")}
+    return dataclasses.replace(optimum, stats=optimum.stats | shifted)
 
 
-@kernel("layout")
+@compiled("layout")
 def _whiten(rows: Rows, omega: Array, layout: Layout) -> tuple[Rows, Array]:
     rows, root = rows.less_offset(), cholesky(omega)
     # Reversing the rows and columns of a lower triangle makes it an upper one.
@@ -149,18 +150,18 @@ def _whiten(rows: Rows, omega: Array, layout: Layout) -> tuple[Rows, Array]:
     return rows._replace(X=(X,), y=y + 0 * log_determinant), log_determinant
 
 
-@kernel("intercept")
+@compiled("intercept")
 def _log_squared_residuals(rows: Rows, first: Optimum, intercept: bool) -> Rows:
     """Return the variance regression. A residual that is zero to rounding says nothing of the variance."""
     X, y = rows.X[0], rows.less_offset().y
     residual = y - first.coef @ X
     informative = jnp.abs(residual) > tolerance(1e-12) * (jnp.abs(y) + jnp.abs(first.coef) @ jnp.abs(X))
     counts = rows.counts * informative
-    squares = jnp.where(counts > 0, residual**2 * ratio(rows.weights, rows.counts), 1)
+    squares = jnp.where(counts > 0, residual**2 * safe_divide(rows.weights, rows.counts), 1)
     design = X if intercept else jnp.concatenate([jnp.ones_like(X[:, :1]), X], 1)
     return Rows((design,), jnp.log(squares), counts, counts)
 
 
-@kernel()
+@compiled()
 def _precision(auxiliary: Rows, variance: Optimum) -> Array:
     return jnp.exp(-jnp.clip(variance.coef @ auxiliary.X[0], -700, 700))

@@ -6,21 +6,21 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 from jax import Array
 
+from jaxecon.core.optimum import Optimum
+from jaxecon.core.state import FitState, finish
+from jaxecon.covariance.requests import LEAST_SQUARES, Request
 from jaxecon.data import outcomes
 from jaxecon.data.restrictions import read_restrictions
 from jaxecon.data.sample import PerRow, Sample
-from jaxecon.engine.constraints import constrained_least_squares
-from jaxecon.engine.least_squares import Linear, least_squares
-from jaxecon.engine.optimum import Optimum
-from jaxecon.engine.prediction import Predictor
-from jaxecon.engine.requests import LEAST_SQUARES, Request
-from jaxecon.engine.source import Source, conclude
 from jaxecon.errors import Status
+from jaxecon.index.prediction import Predictor
+from jaxecon.linear.constraints import constrained_least_squares
+from jaxecon.linear.least_squares import Linear, least_squares
 from jaxecon.models.common import LinearOptions, check_options, read
-from jaxecon.numerics.compiling import kernel
-from jaxecon.numerics.precision import tolerance
-from jaxecon.numerics.rows import Rows, sum_rows
 from jaxecon.results.fit import Fit, Info
+from jaxecon.rows.blocks import Rows, sum_rows
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.precision import tolerance
 
 
 def read_linear(
@@ -37,10 +37,10 @@ def read_linear(
     return read(X, y, options, request.per_row() | (per_row or {}), **reading), request
 
 
-def linear_fit(title: str, source: Source) -> Fit:
+def linear_fit(title: str, state: FitState) -> Fit:
     """Finish a least-squares fit."""
-    sample = source.sample
-    plan, vcov_name = source.request.resolve(sample)
+    sample = state.sample
+    estimator, vcov_name = state.request.resolve(sample)
     predictor = Predictor.of(Linear(), sample)
     info = Info(
         title,
@@ -51,7 +51,7 @@ def linear_fit(title: str, source: Source) -> Fit:
         vcov_name,
         sample.weighting(),
     )
-    return conclude(info, source, plan)
+    return finish(info, state, estimator)
 
 
 def ols(X: Any, y: Any = None, *, constraints: Any = None, **options: Unpack[LinearOptions]) -> Fit:
@@ -67,9 +67,11 @@ def ols(X: Any, y: Any = None, *, constraints: Any = None, **options: Unpack[Lin
     sample, request = read_linear(X, y, options, settings=constraints)
     rows, coding = sample.rows(outcomes.continuous(sample)), sample.codings[0]
     if constraints is None:
-        return linear_fit("Least squares", Source(sample, rows, least_squares(rows, coding.intercept), request))
+        return linear_fit("Least squares", FitState(sample, rows, least_squares(rows, coding.intercept), request))
     reduced, optimum = constrained_least_squares(rows, coding.intercept, *read_restrictions(constraints, coding.names))
-    return linear_fit("Constrained least squares", Source(sample, reduced, optimum, request, transformed="constrained"))
+    return linear_fit(
+        "Constrained least squares", FitState(sample, reduced, optimum, request, transformed="constrained")
+    )
 
 
 def lpm(X: Any, y: Any = None, **options: Unpack[LinearOptions]) -> Fit:
@@ -85,11 +87,11 @@ def lpm(X: Any, y: Any = None, **options: Unpack[LinearOptions]) -> Fit:
     rows = sample.rows(coded)
     optimum = _as_probabilities(rows, least_squares(rows, sample.codings[0].intercept))
     return linear_fit(
-        "Linear probability model", Source(dataclasses.replace(sample, outcome=name), rows, optimum, request)
+        "Linear probability model", FitState(dataclasses.replace(sample, outcome=name), rows, optimum, request)
     )
 
 
-@kernel()
+@compiled()
 def _as_probabilities(rows: Rows, optimum: Optimum) -> Optimum:
     def outside(block: Rows) -> Array:
         fitted = optimum.coef @ block.X[0] + (0 if block.offset is None else block.offset)
@@ -98,5 +100,5 @@ def _as_probabilities(rows: Rows, optimum: Optimum) -> Optimum:
     present = rows.weights > 0
     zeros, ones = present & (rows.y == 0), present & (rows.y == 1)
     binary = (zeros | ones | ~present).all() & zeros.any() & ones.any()
-    facts = optimum.facts | {"n_outside": sum_rows(outside, rows).astype(int)}
-    return dataclasses.replace(optimum, facts=facts, status=jnp.where(binary, optimum.status, int(Status.BAD_INPUT)))
+    stats = optimum.stats | {"n_outside": sum_rows(outside, rows).astype(int)}
+    return dataclasses.replace(optimum, stats=stats, status=jnp.where(binary, optimum.status, int(Status.BAD_INPUT)))

@@ -13,20 +13,20 @@ from jaxecon.data import outcomes
 from jaxecon.data.choices import ChoiceSets
 from jaxecon.data.names import show
 from jaxecon.data.sample import PerRow
-from jaxecon.engine.choices import ChoicePredictor, ChoiceShare, GroupRequest
-from jaxecon.engine.likelihood import fit_likelihood
-from jaxecon.engine.model import Model
 from jaxecon.errors import InputError, listing
+from jaxecon.index.choices import ChoicePredictor, ChoiceShare, GroupRequest
+from jaxecon.index.likelihood import fit_likelihood
+from jaxecon.index.model import Model
 from jaxecon.models.common import LikelihoodOptions, set_up, with_intercept
 from jaxecon.models.ordered import Levelled
-from jaxecon.numerics.rows import Rows, mean
 from jaxecon.results.fit import Fit
+from jaxecon.rows.blocks import Rows, mean
 
 
 class Choice(Model):
-    """Each gap is a rival alternative's advantage over the one chosen."""
+    """Each margin is a rival alternative's advantage over the one chosen."""
 
-    gaps_are_indices = False
+    margins_are_indices = False
 
     def chosen(self, y: Any) -> Array:
         raise NotImplementedError
@@ -34,13 +34,13 @@ class Choice(Model):
     def rivals(self, y: Any) -> Array:
         return ~self.chosen(y)
 
-    def gaps(self, indices: Array, y: Any) -> Array:
+    def margins(self, indices: Array, y: Any) -> Array:
         return jnp.where(self.rivals(y), indices - jnp.where(self.chosen(y), indices, 0).sum(0), 0)
 
-    def loss(self, gaps: Array, y: Any) -> Array:
-        return losses.choice(gaps, self.rivals(y))
+    def loss(self, margins: Array, y: Any) -> Array:
+        return losses.choice(margins, self.rivals(y))
 
-    def pull(self, gaps: Array, y: Any) -> Array:
+    def recession_direction(self, margins: Array, y: Any) -> Array:
         return -1.0 * self.rivals(y)
 
     def curvature_bound(self, slopes: Array) -> Array:
@@ -70,8 +70,8 @@ class MultinomialLogit(Choice, Levelled):
     def chosen(self, y: Array) -> Array:
         return y == jnp.arange(len(self.levels))[:, None]
 
-    def gaps(self, indices: Array, y: Array) -> Array:
-        return super().gaps(self._with_base(indices), y)
+    def margins(self, indices: Array, y: Array) -> Array:
+        return super().margins(self._with_base(indices), y)
 
     def start(self, rows: Rows) -> tuple[Array, ...]:
         shares = self.shares(rows)
@@ -103,8 +103,8 @@ class ConditionalLogit(Choice):
     def rivals(self, y: Any) -> Array:
         return (y[0] != 1) & (y[1] == 1)
 
-    def loss(self, gaps: Array, y: Any) -> Array:
-        return super().loss(gaps + self.gaps(y[2], y), y)
+    def loss(self, margins: Array, y: Any) -> Array:
+        return super().loss(margins + self.margins(y[2], y), y)
 
     def supports(self, y: Any) -> Array:
         return ((y[0] == 0) | (y[0] == 1)).all(0) & (y[0].sum(0) == 1)

@@ -10,10 +10,10 @@ from jax.scipy import special
 
 from jaxecon import losses
 from jaxecon.data import outcomes
-from jaxecon.engine.model import Model
+from jaxecon.index.model import Model
 from jaxecon.models.common import LikelihoodOptions, set_up, with_intercept
-from jaxecon.numerics.rows import Rows, mean
 from jaxecon.results.fit import Fit
+from jaxecon.rows.blocks import Rows, mean
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Ordered(Levelled):
     The indices are `x'b` and the cut points below and above the row's level.
     """
 
-    absorbs_intercept, gaps_are_indices = True, False
+    absorbs_intercept, margins_are_indices = True, False
     interval_loss: ClassVar[Any]
     quantile: ClassVar[Any]
 
@@ -54,15 +54,15 @@ class Ordered(Levelled):
         cuts = jnp.arange(1, len(self.levels) - 1)[:, None]
         return (jnp.stack([y - 1 == cuts, y == cuts]) * ones,)
 
-    def pull(self, gaps: Any, y: Array) -> Array:
+    def recession_direction(self, margins: Any, y: Array) -> Array:
         return jnp.stack([-1.0 * (y > 0), 1.0 * (y < len(self.levels) - 1)])
 
-    def gaps(self, indices: Array, y: Array) -> Array:
-        return (indices[1:] - indices[0]) * jnp.abs(self.pull(None, y))
+    def margins(self, indices: Array, y: Array) -> Array:
+        return (indices[1:] - indices[0]) * jnp.abs(self.recession_direction(None, y))
 
-    def loss(self, gaps: Array, y: Array) -> Array:
+    def loss(self, margins: Array, y: Array) -> Array:
         return self.interval_loss(
-            jnp.where(y > 0, gaps[0], -jnp.inf), jnp.where(y < len(self.levels) - 1, gaps[1], jnp.inf)
+            jnp.where(y > 0, margins[0], -jnp.inf), jnp.where(y < len(self.levels) - 1, margins[1], jnp.inf)
         )
 
     def start(self, rows: Rows) -> tuple[Array, ...]:
@@ -70,19 +70,19 @@ class Ordered(Levelled):
         cuts = self.quantile(jnp.cumsum(shares / shares.sum())[:-1])
         return -cuts[0] - (0 if rows.offset is None else mean(rows, rows.offset)), cuts[1:] - cuts[0]
 
-    def natural(self, raw: Array, scale: Any) -> Array:
+    def constrain(self, raw: Array, scale: Any) -> Array:
         first = len(raw) - len(self.levels) + 2
         return jnp.concatenate([raw[1:first], jnp.pad(raw[first:], (1, 0)) - raw[0]])
 
-    def raw(self, coef: Array, scale: Any) -> Array:
+    def unconstrain(self, coef: Array, scale: Any) -> Array:
         first = len(coef) - len(self.levels) + 1
         return jnp.concatenate([-coef[first, None], coef[:first], coef[first + 1 :] - coef[first]])
 
     def predict(self, kind: str, indices: Array, coef: Array, setting: Any) -> Array:
-        gaps = coef[1 - len(self.levels) :, None] - indices[0]
+        margins = coef[1 - len(self.levels) :, None] - indices[0]
         lower, upper = (
-            jnp.pad(gaps, ((1, 0), (0, 0)), constant_values=-jnp.inf),
-            jnp.pad(gaps, ((0, 1), (0, 0)), constant_values=jnp.inf),
+            jnp.pad(margins, ((1, 0), (0, 0)), constant_values=-jnp.inf),
+            jnp.pad(margins, ((0, 1), (0, 0)), constant_values=jnp.inf),
         )
         return jnp.exp(-self.interval_loss(lower, upper))
 

@@ -9,18 +9,19 @@ import numpy as np
 from jaxecon.data import columns, outcomes
 from jaxecon.data.folds import assign_folds
 from jaxecon.data.sample import PerRow, Sample
-from jaxecon.engine import paths, penalized
-from jaxecon.engine.least_squares import Linear
-from jaxecon.engine.validation import solve_path
 from jaxecon.errors import InputError, Status, choose, listing, warn, whole_number
+from jaxecon.linear.least_squares import Linear
 from jaxecon.models.binary import Logit
 from jaxecon.models.common import DataOptions, check_options, read
 from jaxecon.models.count import Poisson
-from jaxecon.models.selected import PathPredictor, PathSource
-from jaxecon.numerics.control import is_traced, namespace, tie
-from jaxecon.numerics.precision import real
+from jaxecon.penalized import paths
+from jaxecon.penalized import problem as penalized
+from jaxecon.penalized.state import PathPredictor, PathState
+from jaxecon.penalized.validation import solve_path
 from jaxecon.results.fit import Info
 from jaxecon.results.path import CrossValidation, Path
+from jaxecon.runtime.control import is_traced, namespace, pvary
+from jaxecon.runtime.precision import real
 
 MAX_LAMBDAS = 10_000
 _FAMILIES = {"gaussian": Linear(), "binomial": Logit(), "poisson": Poisson()}
@@ -70,7 +71,7 @@ def elastic_net(X: Any, y: Any = None, *, l1_ratio: Any = 0.5, **options: Unpack
     )
     response, sample = _outcome(family, sample)
     rows = sample.rows(response, penalized=True)
-    rows = rows._replace(weights=tie(rows.weights, (rows, lam, l1_ratio, factors)))
+    rows = rows._replace(weights=pvary(rows.weights, (rows, lam, l1_ratio, factors)))
     length = sample.layout.run_length(256)
     data, sums = penalized.prepare(settings, rows, length)
     free = None if is_traced(factors) else tuple(np.flatnonzero(factors == 0).tolist())
@@ -94,8 +95,8 @@ def elastic_net(X: Any, y: Any = None, *, l1_ratio: Any = 0.5, **options: Unpack
         PathPredictor.of(settings.model, sample),
         weighting=sample.weighting(),
     )
-    source = PathSource(sample, rows, problem, _fit_path)
-    return _fit_path(info, source, _grid(problem, sample, options) if lam is None else _given(lam, options), folds)
+    state = PathState(sample, rows, problem, _fit_path)
+    return _fit_path(info, state, _grid(problem, sample, options) if lam is None else _given(lam, options), folds)
 
 
 def lasso(X: Any, y: Any = None, **options: Unpack[PathOptions]) -> Path:
@@ -181,11 +182,11 @@ def _grid(problem: paths.Problem, sample: Sample, options: Any) -> Any:
     return grid
 
 
-def _fit_path(info: Info, source: PathSource, lam: Any, folds: Any) -> Path:
+def _fit_path(info: Info, state: PathState, lam: Any, folds: Any) -> Path:
     xp, lams = namespace(lam)
     lams = lams.reshape(-1)
     order = xp.argsort(-lams)
-    solved = solve_path(source.problem.checked(lams), source.rows, lams[order], folds)
+    solved = solve_path(state.problem.checked(lams), state.rows, lams[order], folds)
     xp, solved, back = namespace(solved, xp.argsort(order))
     coefs, status, working, validation = jax.tree.map(lambda leaf: leaf[back], solved)
     if xp is np:
@@ -196,16 +197,16 @@ def _fit_path(info: Info, source: PathSource, lam: Any, folds: Any) -> Path:
         lams,
         coefs,
         status,
-        source.sample.nobs(),
-        np.int64(source.sample.n_dropped),
+        state.sample.nobs(),
+        np.int64(state.sample.n_dropped),
         cv,
         info,
         False,
-        source.sample.learned,
+        state.sample.learned,
     )
-    path = dataclasses.replace(path, _source=dataclasses.replace(source, working=working))
+    path = dataclasses.replace(path, _state=dataclasses.replace(state, working=working))
     path = path.pick(np.int64(0)) if np.ndim(lam) == 0 else path
-    return path if xp is not np else dataclasses.replace(jax.device_put(path), _source=path._source)
+    return path if xp is not np else dataclasses.replace(jax.device_put(path), _state=path._state)
 
 
 def _report(status: np.ndarray, lams: np.ndarray) -> None:

@@ -8,23 +8,24 @@ from typing import Any, Unpack
 import jax
 import numpy as np
 
+from jaxecon.core.optimum import Inferred
+from jaxecon.core.state import FitState, finish
 from jaxecon.covariance.cluster import Cluster, Clustered
+from jaxecon.covariance.requests import Request
 from jaxecon.data import columns, outcomes
-from jaxecon.data.layout import bucket
-from jaxecon.engine import least_squares, quantile_covariance
-from jaxecon.engine import quantile as engine
-from jaxecon.engine.optimum import Inferred
-from jaxecon.engine.prediction import Predictor
-from jaxecon.engine.rank_interval import rank_limits
-from jaxecon.engine.requests import Request
-from jaxecon.engine.source import Source, conclude
 from jaxecon.errors import InputError
+from jaxecon.index.prediction import Predictor
+from jaxecon.linear import least_squares
 from jaxecon.models.common import LinearOptions, check_options, read
-from jaxecon.numerics.control import is_traced, namespace, tie
 from jaxecon.numerics.distributions import critical_value
+from jaxecon.quantiles import covariance as quantile_covariance
+from jaxecon.quantiles import solution as engine
+from jaxecon.quantiles.rank_interval import rank_limits
 from jaxecon.results.display import derived
 from jaxecon.results.estimates import check_level
 from jaxecon.results.fit import Fit, Info
+from jaxecon.rows.layout import bucket
+from jaxecon.runtime.control import is_traced, namespace, pvary
 
 MAX_TAUS = 10_000
 
@@ -44,10 +45,10 @@ def quantile(X: Any, y: Any = None, *, tau: Any = 0.5, **options: Unpack[LinearO
         "kernel" if options.get("vcov") is None else options["vcov"], ("kernel", "nid", "iid"), (Cluster,)
     )
     sample = read(X, y, options, request.per_row(), settings=taus)
-    plan, vcov_name = request.resolve(sample)
+    estimator, vcov_name = request.resolve(sample)
     coding, layout = sample.codings[0], sample.layout
     rows = sample.rows(outcomes.continuous(sample))
-    rows = rows._replace(weights=tie(rows.weights, (rows, taus)))
+    rows = rows._replace(weights=pvary(rows.weights, (rows, taus)))
 
     mean_fit, valid = least_squares.solve(rows)
     length = layout.run_length(1024)
@@ -66,10 +67,10 @@ def quantile(X: Any, y: Any = None, *, tau: Any = 0.5, **options: Unpack[LinearO
         vcov_name,
         sample.weighting(),
     )
-    source = QuantileSource(
+    state = QuantileState(
         sample, rows, optimum, request, problem=problem, taus=taus, solved=solved, mean_coef=mean_fit.coef
     )
-    return conclude(info, source, plan)
+    return finish(info, state, estimator)
 
 
 def lad(X: Any, y: Any = None, **options: Unpack[LinearOptions]) -> Fit:
@@ -90,8 +91,8 @@ def _read_taus(tau: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class QuantileSource(Source):
-    """A source whose optimum may have a leading tau axis."""
+class QuantileState(FitState):
+    """A state whose optimum may have a leading tau axis."""
 
     taus: Any = None
     solved: Any = None
@@ -116,12 +117,12 @@ class QuantileSource(Source):
             raise InputError("vcov='iid' needs concrete freq_weights.")
         return bucket(int(counts.sum() ** (2 / 3)) + len(self.problem.start) + 3, 2)
 
-    def infer(self, plan: Any, info: Info) -> Inferred:
-        clustered = isinstance(plan, Clustered)
-        if clustered and plan.kind not in ("CR0", "CR1"):
-            raise InputError(f"Quantile regression has no leverages for {plan.kind}. Use CR1, or je.bootstrap.")
-        batched = self.solved, self.optimum, self.hessians("kernel" if clustered else plan.kind)
-        shared = self.problem, plan if clustered else None, self.sample.n_dropped
+    def infer(self, estimator: Any, info: Info) -> Inferred:
+        clustered = isinstance(estimator, Clustered)
+        if clustered and estimator.kind not in ("CR0", "CR1"):
+            raise InputError(f"Quantile regression has no leverages for {estimator.kind}. Use CR1, or je.bootstrap.")
+        batched = self.solved, self.optimum, self.hessians("kernel" if clustered else estimator.kind)
+        shared = self.problem, estimator if clustered else None, self.sample.n_dropped
         inferred = engine.over_groups(quantile_covariance.covariance_group, batched, shared)
         return inferred if is_traced(inferred) else jax.device_put(inferred)
 
@@ -135,7 +136,7 @@ class QuantileSource(Source):
         one, solved, optimum, covariance, taus = jax.tree.map(lambda leaf: leaf[index], batched)
         return dataclasses.replace(
             one,
-            _source=dataclasses.replace(self, solved=solved, optimum=optimum, covariance=covariance, taus=taus),
+            _state=dataclasses.replace(self, solved=solved, optimum=optimum, covariance=covariance, taus=taus),
         )
 
     @derived

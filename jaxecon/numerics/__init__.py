@@ -1,1 +1,1 @@
-"""Arithmetic and control flow that the rest of the package is built on."""
+"""Special functions, distributions and dense linear algebra."""

@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy import special as jsp
 
-from jaxecon.numerics.compiling import kernel
-from jaxecon.numerics.control import is_traced, tie, when
-from jaxecon.numerics.derivatives import frozen, ruled
 from jaxecon.numerics.logarithm import log1p
 from jaxecon.numerics.normal import LOG_ROOT_2PI
-from jaxecon.numerics.precision import real
 from jaxecon.numerics.special import stirling_remainder
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.control import is_traced, pvary, when
+from jaxecon.runtime.derivatives import frozen, ruled
+from jaxecon.runtime.precision import real
 
 
 def _scipy() -> Any:
@@ -84,7 +84,7 @@ def _log_odds_density(a: Array, b: Array, distance: Array) -> Array:
     return jnp.sqrt(a * b / total) * jnp.exp(peak - fall)
 
 
-@kernel()
+@compiled()
 def beta_tail(a: Array, b: Array, odds: Array) -> Array:
     """Return `P(B / (1 - B) > odds)` for `B ~ Beta(a, b)`.
 
@@ -101,7 +101,7 @@ def beta_tail(a: Array, b: Array, odds: Array) -> Array:
     return jnp.where(at_an_end, odds == 0, jnp.where(distance > 0, tail, 1 - tail))
 
 
-@kernel()
+@compiled()
 def _f_tail(stat: Array, df_top: Array, df_bottom: Array) -> Array:
     return beta_tail(df_top / 2, df_bottom / 2, jnp.maximum(stat, 0) * df_top / df_bottom)
 
@@ -116,12 +116,12 @@ def _t_slope(t: Array, df: Array) -> Array:
     return -2 * _log_odds_density(0.5 + 0 * df, df / 2, 2 * jnp.log(t)) / _f_tail(t * t, 1.0, df)
 
 
-@kernel()
+@compiled()
 @ruled(lambda t, along, tail, df: -t * along(functools.partial(_t_excess, t)) / _t_slope(t, df))
 def _t_critical_value(tail: Array, df: Array) -> Array:
     def solve(df: Array) -> Array:
         # On log scales the tail is concave and nearly straight, however heavy it is.
-        start = tie(-jsp.ndtri(tail) * jnp.ones(df.shape, real()), df)
+        start = pvary(-jsp.ndtri(tail) * jnp.ones(df.shape, real()), df)
         return lax.fori_loop(0, 7, lambda _, t: t * jnp.exp(-_t_excess(t, tail, df) / _t_slope(t, df)), start)
 
     # Many estimates usually share their degrees of freedom.

@@ -1,31 +1,25 @@
 """Factorizations of dense matrices that are safe to batch.
 
-On a CPU, jaxlib spreads a batch of LAPACK calls over XLA's thread pool and blocks one of the pool's threads until they
-are done. A few such calls at once leave no thread to do the work, and the process hangs. So LAPACK is only ever given
-one matrix here, and a batch of small ones is eliminated in plain JAX, which is also faster.
+On a CPU batched LAPACK calls can hang, so LAPACK is only ever given one matrix here. A batch of small ones is
+eliminated in plain JAX, which is also faster.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
-from jaxecon.numerics import steps
-from jaxecon.numerics.compiling import kernel
-from jaxecon.numerics.derivatives import Along, frozen, ruled
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.derivatives import Along, frozen, ruled
+from jaxecon.runtime.lapack import one_by_one
 
 _SMALL = 14  # rows, up to which eliminating a whole batch beats LAPACK
 # From 32 rows LAPACK wakes its own threads, which then spin and take cores from XLA's. Large matrices repay that.
 _BY_PANELS = range(32, 640)
-_LAPACK = {"cholesky", "triangular_solve", "tridiagonal_solve", "lu", "qr", "geqrf", "geqp3", "householder_product"}
-_LAPACK |= {"ormqr", "eigh", "eig", "svd", "schur", "hessenberg", "tridiagonal"}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -44,26 +38,19 @@ class Operation:
         return _operate.bind(jnp.asarray(frozen(matrix)), operation=self, shape=shape)
 
 
-def _one_by_one(function: Callable[..., Any], batch: tuple[int, ...], *operands: Array) -> Any:
-    if not batch:
-        return function(*operands)
-    flat = [operand.reshape(math.prod(batch), *operand.shape[len(batch) :]) for operand in operands]
-    return jax.tree.map(lambda out: out.reshape(*batch, *out.shape[1:]), lax.map(lambda one: function(*one), flat))
-
-
 def _on_cpu(matrices: Array, operation: Operation, shape: tuple[int, ...]) -> Array:
     batch = matrices.shape[:-2]
     if batch and operation.on_lanes is not None and 0 < matrices.shape[-2] <= _SMALL:
         lanes = jnp.moveaxis(matrices.reshape(math.prod(batch), *matrices.shape[-2:]), 0, -1)
         return jnp.moveaxis(operation.on_lanes(lanes), -1, 0).reshape(*batch, *shape)
-    return _one_by_one(operation.on_cpu or operation.general, batch, matrices)
+    return one_by_one(operation.on_cpu or operation.general, batch, matrices)
 
 
 def _on_accelerator(matrices: Array, operation: Operation, shape: tuple[int, ...]) -> Array:
     return jnp.vectorize(operation.general, signature="(a,b)->(c,d)")(matrices)
 
 
-@kernel("operation", "shape")
+@compiled("operation", "shape")
 def _eagerly(matrices: Array, operation: Operation, shape: tuple[int, ...]) -> Array:
     return _operate.bind(matrices, operation=operation, shape=shape)
 
@@ -235,25 +222,3 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
     """Return a symmetric matrix's eigenvalues, rising, and its eigenvectors. They have no derivatives."""
     both = Operation(_lapack_eigh).apply(matrix, (len(matrix) + 1, len(matrix)))
     return both[0], both[1:]
-
-
-def calls_lapack(jaxpr: Any) -> bool:
-    """Say whether a program factorizes by other means than those here, as a user's may."""
-    return any(step.primitive.name in _LAPACK for outer in jaxpr.eqns for step in steps.every_step(outer))
-
-
-def one_factorization_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Turn the batched LAPACK calls that a function makes into loops."""
-
-    def looped(step: Any) -> Callable[..., Any] | None:
-        if step.primitive.name not in _LAPACK:
-            return None
-        batch = max((atom.aval.shape for atom in step.invars), key=len)[:-2]
-        return functools.partial(_one_by_one, functools.partial(step.primitive.bind, **step.params), batch)
-
-    def rewritten(*args: Any) -> Any:
-        traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        values = jax.core.eval_jaxpr(steps.substituted(traced.jaxpr, looped), traced.consts, *jax.tree.leaves(args))
-        return jax.tree.structure(shapes).unflatten(values)
-
-    return rewritten

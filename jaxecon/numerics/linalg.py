@@ -8,17 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxecon.numerics.control import ratio, tie
-from jaxecon.numerics.derivatives import Along, ruled
+from jaxecon.numerics.elementwise import safe_divide
 from jaxecon.numerics.factorizations import definite_inverse, eigh
-from jaxecon.numerics.precision import tolerance
+from jaxecon.runtime.control import pvary
+from jaxecon.runtime.derivatives import Along, ruled
+from jaxecon.runtime.precision import tolerance
 
 _LARGE, _PIECE = 2**18, 2048
 _NARROW = 12
 _VERY_NARROW = 8  # where even a product for each column beats the matrix product
 
 
-def against(design: Array, values: Array) -> Array:
+def crossprod(design: Array, values: Array) -> Array:
     """Return `X'v` for each `(..., rows)` vector, ordering the product so that XLA never transposes the design."""
     flat = values.reshape(-1, values.shape[-1])
     return (design @ flat[0] if len(flat) == 1 else (design @ flat.T).T).reshape(*values.shape[:-1], len(design))
@@ -43,8 +44,8 @@ def gram(design: Array, weights: Array, pairs: Array | None = None) -> Array:
         return jnp.stack([design @ (column * weights) for column in design])
     pairs = column_pairs(design) if pairs is None and weights.ndim > 1 else pairs
     if pairs is None:
-        return against(design, design * weights[..., None, :])
-    return from_triangle(against(pairs, weights), len(design))
+        return crossprod(design, design * weights[..., None, :])
+    return from_triangle(crossprod(pairs, weights), len(design))
 
 
 def _in_pieces(design: Array, weights: Array) -> Array:
@@ -55,7 +56,7 @@ def _in_pieces(design: Array, weights: Array) -> Array:
         return total + gram(columns, own, column_pairs(columns))
 
     return lax.fori_loop(
-        0, len(weights) // _PIECE, add, tie(jnp.zeros((len(design),) * 2, design.dtype), (design, weights))
+        0, len(weights) // _PIECE, add, pvary(jnp.zeros((len(design),) * 2, design.dtype), (design, weights))
     )
 
 
@@ -67,14 +68,18 @@ def from_triangle(entries: Array, size: int) -> Array:
     return entries[..., position]
 
 
-def complete(matrix: Array, keep: Array) -> Array:
+def mask_to_identity(matrix: Array, keep: Array) -> Array:
     """Replace the rows and columns outside `keep` by the identity's."""
     return jnp.where(keep & keep[:, None], matrix, jnp.eye(len(keep), dtype=matrix.dtype))
 
 
 def inverse(matrix: Array, keep: Array | None = None) -> Array:
     """Invert a positive definite matrix, or its `keep` part with zeros elsewhere."""
-    return definite_inverse(matrix) if keep is None else definite_inverse(complete(matrix, keep)) * keep * keep[:, None]
+    return (
+        definite_inverse(matrix)
+        if keep is None
+        else definite_inverse(mask_to_identity(matrix, keep)) * keep * keep[:, None]
+    )
 
 
 def inflation(matrix: Array, its_inverse: Array) -> Array:
@@ -86,7 +91,7 @@ def mahalanobis(vector: Array, covariance: Array, keep: Array) -> Array:
     """Return `v' inv(V) v` over the `keep` entries, or NaN where that part of `V` is singular."""
     precision = inverse(covariance, keep)
     vector = jnp.where(keep, vector, 0)
-    regular = inflation(complete(covariance, keep), precision) < 1 / tolerance(1e-13)
+    regular = inflation(mask_to_identity(covariance, keep), precision) < 1 / tolerance(1e-13)
     return jnp.where(regular, vector @ precision @ vector, jnp.nan)
 
 
@@ -104,7 +109,7 @@ def _sylvester(matrix: Array, sides: Array) -> Array:
     """Solve `A X + X A = sides` for a semidefinite `A`. Unlike eigenvectors, this is differentiable at ties."""
     values, vectors = eigh(matrix)
     sums = values + values[:, None]
-    gains = jnp.where(sums > tolerance(1e-14) * values[-1], ratio(1, sums), 0)
+    gains = jnp.where(sums > tolerance(1e-14) * values[-1], safe_divide(1, sums), 0)
 
     def solve(_: Any, sides: Array) -> Array:
         return vectors @ (gains * (vectors.T @ sides @ vectors)) @ vectors.T

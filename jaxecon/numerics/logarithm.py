@@ -5,13 +5,13 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxecon.numerics.compiling import kernel
-from jaxecon.numerics.derivatives import ruled
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.derivatives import ruled
 
 _ONE, _ROOT_HALF, _TWO_TO_52 = 0x3FF0000000000000, 0x3FE6A09E667F3BCD, 0x4330000000000000
 
 
-@kernel()
+@compiled()
 def _log(x: Array, less_one: Array | None = None) -> Array:
     """Split `x` into `2^e m` with `m` near one, and sum the series of `2 atanh((m - 1) / (m + 1))`."""
     bits = lax.bitcast_convert_type(x, jnp.uint64) + (_ONE - _ROOT_HALF)

@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxecon.numerics.compiling import kernel
-from jaxecon.numerics.derivatives import Along, ruled, with_slope
 from jaxecon.numerics.logarithm import log1p
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.derivatives import Along, ruled, with_slope
 
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -25,7 +25,7 @@ _EXCESS_POLYNOMIAL = (
 )  # fmt: skip
 
 
-@kernel()
+@compiled()
 def mean_excess(x: Array) -> Array:
     """Return `E[Z - x | Z > x]` for `x >= 0`. That plus `x` is the hazard, and the density over the hazard is the tail.
 
@@ -69,7 +69,7 @@ def _mills_rule(value: tuple[Array, Array], along: Along, _: Array) -> tuple[Arr
 
 
 @ruled(_mills_rule)
-@kernel()
+@compiled()
 def mills(x: Array) -> tuple[Array, Array]:
     """Return the inverse Mills ratio `pdf(x) / cdf(x)`, and that plus `x` without cancellation."""
     excess, direct = mean_excess(jnp.abs(x)), normal_pdf(x) / (1 - normal_tail(x))
@@ -77,7 +77,7 @@ def mills(x: Array) -> tuple[Array, Array]:
 
 
 @with_slope(lambda x: mills(x)[0])
-@kernel()
+@compiled()
 def log_normal_cdf(x: Array) -> Array:
     """Return the log of the distribution function."""
     logged = log1p(jnp.where(x < 0, outer_hazard(x) - 1, -normal_tail(x)))

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxecon.numerics.control import ratio, select, tie, while_loop
-from jaxecon.numerics.derivatives import with_tangents_of
+from jaxecon.numerics.elementwise import safe_divide
+from jaxecon.runtime.control import pvary, select, while_loop
+from jaxecon.runtime.derivatives import with_tangents_of
 
 _ROUGH_PASSES = 4
 
@@ -27,14 +28,14 @@ def weighted_quantile(values: Array, weights: Array, target: Array) -> Array:
 
     def count(state: _Bracket, snap: bool) -> _Bracket:
         # The secant's point, unless that leaves the bracket. Halving now and then bounds the worst case.
-        pivot = state.pivot - ratio(state.excess, state.density)
+        pivot = state.pivot - safe_divide(state.excess, state.density)
         inside = (pivot >= state.low) & (pivot < state.high) & (state.passes % 8 != 7)
         pivot = jnp.where(inside, pivot, _between(state.low, state.high, state.passes >= 15))
         below = values <= pivot
         excess = below.astype(weights.dtype) @ weights - target
         low = jnp.where(live & ~below, values, jnp.inf).min() if snap else pivot
         high = jnp.where(live & below, values, -jnp.inf).max() if snap else pivot
-        density = ratio(excess - state.excess, pivot - state.pivot)
+        density = safe_divide(excess - state.excess, pivot - state.pivot)
         density = jnp.where((density > 0) & (state.passes > 0), density, state.density / (1 + (state.passes > 0)))
         bracket = select(excess >= 0, (state.low, high), (jnp.minimum(low, state.high), state.high))
         return _Bracket(*bracket, pivot, excess, density, state.passes + 1)
@@ -42,8 +43,8 @@ def weighted_quantile(values: Array, weights: Array, target: Array) -> Array:
     low, high = jnp.where(live, values, jnp.inf).min(), jnp.where(live, values, -jnp.inf).max()
     present = jnp.where(live, values, 0)
     mean = present @ weights / total
-    density = ratio(0.3 * total**2, jnp.abs(present - mean) @ weights)
-    state = tie(_Bracket(low, high, mean, total / 2 - target, density, jnp.int32(0)), (values, weights, target))
+    density = safe_divide(0.3 * total**2, jnp.abs(present - mean) @ weights)
+    state = pvary(_Bracket(low, high, mean, total / 2 - target, density, jnp.int32(0)), (values, weights, target))
     state = lax.fori_loop(0, _ROUGH_PASSES, lambda _, state: count(state, snap=False), state)
     end = while_loop(lambda state: (state.low < state.high) & (state.passes < 1000), lambda s: count(s, True), state)
     return jnp.minimum(end.low, end.high)
@@ -68,7 +69,9 @@ def sample_quantile(values: Array, counts: Array, share: Array) -> Array:
 
     def differentiable(value: Array) -> Array:
         holders = (values == value) * lax.stop_gradient(counts)
-        return with_tangents_of(value, lambda holders, values: ratio(holders @ values, holders.sum()), holders, values)
+        return with_tangents_of(
+            value, lambda holders, values: safe_divide(holders @ values, holders.sum()), holders, values
+        )
 
     return differentiable(lower) + (position + 1 - rank) * (differentiable(upper) - differentiable(lower))
 

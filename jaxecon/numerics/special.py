@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxecon.numerics.compiling import kernel
-from jaxecon.numerics.derivatives import Along, ruled, with_slope
 from jaxecon.numerics.logarithm import log, log1p
 from jaxecon.numerics.normal import normal_cdf
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.derivatives import Along, ruled, with_slope
 
 _STIRLING_SHIFT = 8
 
@@ -61,7 +61,7 @@ def _by_slope(function: Callable[..., Array], depth: int = 2) -> Callable[..., A
         change = _stored(stored_slope(*args)) * along(lambda *moved: moved[-1])
         return change + along(lambda *moved: function(*moved[:-1], args[-1])) if len(args) > 1 else change
 
-    return kernel()(ruled(rule)(function))
+    return compiled()(ruled(rule)(function))
 
 
 @_by_slope

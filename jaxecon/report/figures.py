@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxecon.errors import InputError, listing
-from jaxecon.numerics.control import is_traced
 from jaxecon.report import selection
 from jaxecon.report.summaries import is_process
 from jaxecon.results.diagnostics import ROC
 from jaxecon.results.estimates import Inference
+from jaxecon.runtime.control import is_traced
 
 MAX_TERMS = 300
 GUIDE: dict[str, Any] = {"color": "0.55", "linewidth": 0.9, "linestyle": "--", "zorder": 0}
@@ -120,9 +120,9 @@ def _quantile_process(fit: Any, ax: Any, shown: list[int], level: float) -> Any:
             linewidth=0,
             label=f"{100 * level:g}% {'uniform band' if uniform else 'interval'}",
         )
-        if getattr(fit, "_source", None) is not None:
+        if getattr(fit, "_state", None) is not None:
             panel.axhline(
-                float(fit._source.mean_coef[j]),
+                float(fit._state.mean_coef[j]),
                 color="C3",
                 linestyle="--",
                 linewidth=1,

@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxecon.data.names import show_all
 from jaxecon.errors import InputError
-from jaxecon.numerics.control import is_traced
 from jaxecon.numerics.distributions import f_tail
 from jaxecon.report.selection import shown
 from jaxecon.results.estimates import Inference
 from jaxecon.results.fit import Fit
+from jaxecon.runtime.control import is_traced
 
 
 def tidy(result: Inference, level: float, keep: Any = None, drop: Any = None) -> Any:
@@ -37,7 +37,7 @@ def augment(fit: Fit) -> Any:
     """Return the fitted values and residuals on all the rows given, with a column for each tau or outcome."""
     import pandas as pd
 
-    sample = fit.source("augment").sample
+    sample = fit.state("augment").sample
     if is_traced(fit):
         raise InputError("augment() needs concrete numbers.")
     parts, columns = {"fitted": fit.fitted}, {}
@@ -56,19 +56,19 @@ def anova(fit: Fit) -> Any:
     """Return each term's sum of squares given those before it, with its classical F test."""
     import pandas as pd
 
-    source = fit.source("anova")
-    if is_traced(fit) or source.transformed == "constrained":
+    state = fit.state("anova")
+    if is_traced(fit) or state.transformed == "constrained":
         raise InputError("anova needs a concrete fit without constraints.")
     if fit.info.vcov_name != "classical":
         raise InputError("anova's F tests assume the classical covariance. Use je.wald, or fit.with_vcov('classical').")
-    coding, keep = source.sample.codings[0], np.asarray(source.optimum.keep)
+    coding, keep = state.sample.codings[0], np.asarray(state.optimum.keep)
     # The working coordinates are triangular in the columns, so the Cholesky factor adds the columns in order.
-    factor = np.linalg.cholesky(np.linalg.inv(np.asarray(source.optimum.bread)[np.ix_(keep, keep)]))
-    squares = ((np.asarray(source.optimum.theta)[keep] @ factor) ** 2)[int(coding.intercept) :]
-    rounding = (np.abs(np.asarray(fit.coef)) <= np.asarray(fit.facts["noise"]))[keep][int(coding.intercept) :]
+    factor = np.linalg.cholesky(np.linalg.inv(np.asarray(state.optimum.bread)[np.ix_(keep, keep)]))
+    squares = ((np.asarray(state.optimum.theta)[keep] @ factor) ** 2)[int(coding.intercept) :]
+    rounding = (np.abs(np.asarray(fit.coef)) <= np.asarray(fit.stats["noise"]))[keep][int(coding.intercept) :]
     owners, terms = pd.factorize(np.asarray(coding.terms, object)[keep][int(coding.intercept) :])
     df = np.append(np.bincount(owners), int(fit.df_resid))
-    sums = np.append(np.bincount(owners, squares), float(fit.facts["rss"]))
+    sums = np.append(np.bincount(owners, squares), float(fit.stats["rss"]))
     # In a perfect fit, terms after the last real one explain only rounding.
     idle = np.logical_and.accumulate((np.bincount(owners, ~rounding) == 0)[::-1])[::-1]
     with np.errstate(all="ignore"):

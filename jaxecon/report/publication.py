@@ -91,7 +91,7 @@ def statistic(result: Inference, key: str) -> Any:
     if key == "se_type":
         return as_text(describe_covariance(result) if isinstance(result, Fit) else result.description.vcov_name)
     if key == "n_clusters":
-        return int(np.min(result.facts[key])) if key in getattr(result, "facts", ()) else None  # type: ignore[attr-defined]
+        return int(np.min(result.stats[key])) if key in getattr(result, "stats", ()) else None  # type: ignore[attr-defined]
     if key in ("fvalue", "f_pvalue"):
         test = getattr(result, "overall", None)
         return float(test.stat if key == "fvalue" else test.pvalue) if test and isinstance(test.df, tuple) else None

@@ -7,12 +7,12 @@ import numpy as np
 
 from jaxecon.data.names import show_all
 from jaxecon.errors import InputError, Status
-from jaxecon.numerics.control import is_traced
 from jaxecon.report.layout import MAX_ROWS, Facts, Grid, Summary, count, number, numbers, probability, render
 from jaxecon.report.selection import shown
 from jaxecon.results.estimates import Estimates, Inference
 from jaxecon.results.fit import Fit
 from jaxecon.results.test import Test
+from jaxecon.runtime.control import is_traced
 
 _STATISTICS = {
     "least squares": [
@@ -75,9 +75,9 @@ def _batch(title: str, shape: tuple[int, ...], *facts: tuple[str, str]) -> Summa
 def describe_covariance(fit: Fit) -> str:
     """Name the covariance with its settings."""
     name = fit.info.vcov_name
-    if "n_clusters" in fit.facts:
-        return f"{name} ({' and '.join(map(count, np.asarray(fit.facts['n_clusters'])))} clusters)"
-    return f"{name}, {int(fit.facts['lags'])} lags" if "lags" in fit.facts else name
+    if "n_clusters" in fit.stats:
+        return f"{name} ({' and '.join(map(count, np.asarray(fit.stats['n_clusters'])))} clusters)"
+    return f"{name}, {int(fit.stats['lags'])} lags" if "lags" in fit.stats else name
 
 
 def _header(fit: Fit) -> Facts:
@@ -99,7 +99,7 @@ def _header(fit: Fit) -> Facts:
 def _footer(fit: Fit) -> Facts:
     wanted = [("Log-likelihood", "loglik"), *_STATISTICS[fit.info.family], ("AIC", "aic"), ("BIC", "bic")]
     pairs = [(label, number(getattr(fit, name))) for label, name in wanted if hasattr(fit, name)]
-    if hasattr(fit, "r2") and int(fit.facts["df_total"]) == int(fit.nobs):  # there is no intercept
+    if hasattr(fit, "r2") and int(fit.stats["df_total"]) == int(fit.nobs):  # there is no intercept
         pairs = [(label.replace("R-squared", "R-squared, uncentered"), value) for label, value in pairs]
     if hasattr(fit, "dispersion"):
         pairs.append(("Pearson dispersion", number(fit.dispersion)))
@@ -125,7 +125,7 @@ def _(fit: Fit, level: float, **chosen: Any) -> Summary:
     title = f"{fit.info.title}: {fit.info.outcome}" if fit.info.outcome else fit.info.title
     shape = np.shape(fit.status)
     rows = shown(fit.names, **chosen)
-    notes = () if fit._source is None else (*fit._source.notes, *fit._source.sample.remarks)
+    notes = () if fit._state is None else (*fit._state.notes, *fit._state.sample.remarks)
     notes = (_hidden(fit, rows), *notes)
     if is_process(fit):
         return render(title, _header(fit[0]), *_quantile_process(fit, rows), *notes)
@@ -137,7 +137,7 @@ def _(fit: Fit, level: float, **chosen: Any) -> Summary:
         )
     if fit.info.family == "quantile":
         title += f", tau = {float(fit.tau):g}"
-    tested = "overall" in fit.facts and not np.isnan(float(fit.facts["overall"]))
+    tested = "overall" in fit.stats and not np.isnan(float(fit.stats["overall"]))
     overall = f"All slopes zero: {describe_test(fit.overall)}" if tested else ""
     return render(title, _header(fit), coefficient_grid(fit, level, rows), _footer(fit), overall, *notes)
 

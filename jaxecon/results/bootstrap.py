@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any
 
 from jaxecon.errors import InputError, choose
-from jaxecon.numerics.control import namespace
 from jaxecon.results.display import derived, pytree, static
 from jaxecon.results.estimates import Estimates, check_level
+from jaxecon.runtime.control import namespace
 
 
 def _quantiles(values: Any, shares: list[float], axis: int) -> Any:

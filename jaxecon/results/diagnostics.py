@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from jaxecon.numerics.control import namespace
 from jaxecon.results.display import Displayed, pytree, report, static
+from jaxecon.runtime.control import namespace
 
 
 @pytree

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxecon.errors import InputError
-from jaxecon.numerics.control import is_traced, to_device
+from jaxecon.runtime.control import is_traced, to_device
 
 T = TypeVar("T")
 _FEW = 64  # numbers; more may be one for each row, in a shape that never recurs
@@ -51,17 +51,17 @@ class Displayed:
 class HoldsData:
     """A result that keeps its data until it crosses a JAX transformation."""
 
-    _source: Any
+    _state: Any
 
-    def source(self, wanted: str) -> Any:
+    def state(self, wanted: str) -> Any:
         """Return the result's hold on its data, or say why it has none."""
-        if self._source is None:
+        if self._state is None:
             kind = type(self).__name__.lower()
             raise InputError(
                 f"{wanted} needs the data, and a {kind} carries only its estimates across a JAX transformation. "
                 f"Use it inside the transformed function, or on a {kind} of concrete data."
             )
-        return self._source
+        return self._state
 
 
 def static(**kwargs: Any) -> Any:

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from jaxecon.errors import InputError, UndefinedError
-from jaxecon.numerics.control import is_traced, namespace
 from jaxecon.numerics.distributions import critical_value, two_sided
 from jaxecon.numerics.special import INVERSE_LINKS
 from jaxecon.results.display import Displayed, derived, pytree, report, static, transient
+from jaxecon.runtime.control import is_traced, namespace
 
 
 def check_level(level: Any) -> None:
@@ -79,8 +79,8 @@ class Inference(Displayed):
             )
         if isinstance(index, int) and not -len(self.coef) <= index < len(self.coef):
             raise IndexError(f"Index {index} is outside a batch of {len(self.coef)}.")
-        source = getattr(self, "_source", None)
-        return jax.tree.map(lambda leaf: leaf[index], self) if source is None else source.pick(self, index)
+        state = getattr(self, "_state", None)
+        return jax.tree.map(lambda leaf: leaf[index], self) if state is None else state.pick(self, index)
 
     def to_list(self) -> list[Any]:
         """Return the result's columns in a publication table. maketables calls this."""

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxecon.errors import InputError, Status, UndefinedError
-from jaxecon.numerics.control import namespace
 from jaxecon.results.display import HoldsData, derived, pytree, report, static, transient
 from jaxecon.results.estimates import Estimates, Inference
 from jaxecon.results.test import Test
+from jaxecon.runtime.control import namespace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,11 +53,11 @@ class Fit(Inference, HoldsData):
     objective: Any
     status: Any
     n_iter: Any
-    facts: dict[str, Any]
+    stats: dict[str, Any]
     info: Info = static()
     solutions: Solutions | None = None
     learned: tuple[Any, ...] = ()  # the traced numbers that a formula's terms hold
-    _source: Any = transient()
+    _state: Any = transient()
 
     @property
     def names(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -77,7 +77,7 @@ class Fit(Inference, HoldsData):
     @derived
     def stat(self) -> Any:
         """The t or z statistics; NaN for a coefficient that is fixed, or zero to rounding in a perfect fit."""
-        xp, coef, se, noise = namespace(self.coef, self.se, self.facts.get("noise", -1.0))
+        xp, coef, se, noise = namespace(self.coef, self.se, self.stats.get("noise", -1.0))
         empty = (xp.abs(coef) <= noise) & (noise > 0) | (se == 0) & (noise <= 0)
         return xp.where(empty, xp.nan, coef / xp.where(empty, 1, se))
 
@@ -92,8 +92,8 @@ class Fit(Inference, HoldsData):
         return self.info
 
     def factored_vcov(self) -> tuple[Any, Any]:
-        if self._source is not None:
-            return self._source.optimum.to_coef, self._source.covariance
+        if self._state is not None:
+            return self._state.optimum.to_coef, self._state.covariance
         xp, vcov = namespace(self.vcov)
         return None, xp.nan_to_num(vcov)
 
@@ -105,9 +105,9 @@ class Fit(Inference, HoldsData):
         return self.info.structure.unflatten(jnp.asarray(self.coef))
 
     def _fact(self, name: str, wanted: str | None = None) -> Any:
-        if name not in self.facts:
+        if name not in self.stats:
             raise UndefinedError(f"{wanted or name} is not defined for this model ({self.info.title}).")
-        return self.facts[name]
+        return self.stats[name]
 
     def _on_host(self, wanted: str, *names: str) -> tuple[Any, ...]:
         return namespace(self.nobs, *(self._fact(name, wanted) for name in names))
@@ -211,26 +211,26 @@ class Fit(Inference, HoldsData):
     @property
     def overall(self) -> Test:
         """The test that all slopes are zero."""
-        stat, df = self._fact("overall"), self.facts["n_slopes"]
+        stat, df = self._fact("overall"), self.stats["n_slopes"]
         if self.info.family == "least squares":
-            return Test(stat, (df, self.facts["overall_df"]), "F test that all slopes are zero", symbol="F")
+            return Test(stat, (df, self.stats["overall_df"]), "F test that all slopes are zero", symbol="F")
         kind = "LR" if self.info.vcov_name.startswith("classical") else "Wald"
         return Test(stat, df, f"{kind} test that all slopes are zero", symbol=f"{kind} chi2")
 
     @property
     def fitted(self) -> Any:
         """The predicted response for each row used."""
-        return self.source("fitted").predict(self, "response")
+        return self.state("fitted").predict(self, "response")
 
     @property
     def resid(self) -> Any:
         """The outcome less the predicted response, for each row used."""
-        return self.source("resid").resid(self)
+        return self.state("resid").resid(self)
 
     @property
     def used(self) -> Any:
         """For each row given, whether it is among those of `fitted` and `resid`."""
-        return self.source("used").sample.used()
+        return self.state("used").sample.used()
 
     def augment(self) -> Any:
         """Return `fitted` and `resid` as a pandas frame with a row for each row given, NaN where that was dropped.
@@ -245,7 +245,7 @@ class Fit(Inference, HoldsData):
         `kind` is `"response"`, `"index"` or one that the model adds. A fit with an offset takes `offset=`.
         """
         if new is None:
-            return self.source("predict() without new data").predict(self, kind, **options)
+            return self.state("predict() without new data").predict(self, kind, **options)
         return self._predictor("predict").predict(self, new, kind, **options)
 
     def predictions(self, new: Any = None, kind: str = "response", **options: Any) -> Estimates:
@@ -264,7 +264,7 @@ class Fit(Inference, HoldsData):
 
     def with_vcov(self, vcov: Any) -> "Fit":
         """Return the same estimates with another covariance, without refitting."""
-        return self.source("with_vcov").with_vcov(self, vcov)
+        return self.state("with_vcov").with_vcov(self, vcov)
 
     def confint(self, level: float = 0.95, method: str = "wald") -> Any:
         """Return lower and upper confidence limits, shape `(k, 2)`. Quantile fits also take `method="rank"`."""
@@ -272,7 +272,7 @@ class Fit(Inference, HoldsData):
             return super().confint(level)
         if method != "rank" or self.info.family != "quantile":
             raise InputError(f"method={method!r} is not available: it is 'wald', or 'rank' for a quantile fit.")
-        return self.source("A rank interval").rank_interval(self, level)
+        return self.state("A rank interval").rank_interval(self, level)
 
     def anova(self) -> Any:
         """Return the sequential analysis of variance, a row for each term, as a pandas frame."""

@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any
 
 from jaxecon.errors import InputError, Status
-from jaxecon.numerics.control import namespace
 from jaxecon.results.display import Displayed, HoldsData, derived, pytree, report, static, transient
 from jaxecon.results.fit import Info
+from jaxecon.runtime.control import namespace
 
 
 @pytree
@@ -58,7 +58,7 @@ class Path(Displayed, HoldsData):
     info: Info = static()
     single: bool = static()  # there is no lambda axis
     learned: tuple[Any, ...] = ()  # the traced numbers that a formula's terms hold
-    _source: Any = transient()
+    _state: Any = transient()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -74,7 +74,7 @@ class Path(Displayed, HoldsData):
     def at(self, lam: Any) -> "Path":
         """Return the path at one lambda, fitted anew if that is off the grid; or at `"min"` or `"1se"` of its `cv`."""
         if not isinstance(lam, str):
-            return self.source("at(lam)").at(self, lam)
+            return self.state("at(lam)").at(self, lam)
         if lam not in ("min", "1se") or self.cv is None:
             raise InputError(
                 f"at({lam!r}) is not available: it takes a number, or 'min' or '1se' on a path fitted with cv=."
@@ -89,8 +89,8 @@ class Path(Displayed, HoldsData):
         xp, index, lam, coef, status = namespace(index, self.lam, self.coef, self.status)
         lam, status = (xp.take_along_axis(part, index[..., None], -1)[..., 0] for part in (lam, status))
         coef = xp.take_along_axis(coef, index[..., None, None], -2)[..., 0, :]
-        source = None if self._source is None else self._source.pick(index)
-        return dataclasses.replace(self, lam=lam, coef=coef, status=status, single=True, _source=source)
+        state = None if self._state is None else self._state.pick(index)
+        return dataclasses.replace(self, lam=lam, coef=coef, status=status, single=True, _state=state)
 
     def predict(self, new: Any = None, kind: str = "response", **options: Any) -> Any:
         """Predict for each row of `new`, or for the rows used: shape `(n,)`, or `(len(lam), n)`."""
@@ -99,23 +99,23 @@ class Path(Displayed, HoldsData):
     @property
     def df(self) -> Any:
         """The effective number of coefficients: for the lasso, those that are not zero."""
-        return self.source("df").criteria(self)[0]
+        return self.state("df").criteria(self)[0]
 
     @property
     def aic(self) -> Any:
         """`-2 loglik + 2 df`, counting the error variance of a Gaussian model too."""
-        return self.source("aic").criteria(self)[1]
+        return self.state("aic").criteria(self)[1]
 
     @property
     def bic(self) -> Any:
         """`-2 loglik + df log n`, counting the error variance of a Gaussian model too."""
-        return self.source("bic").criteria(self)[2]
+        return self.state("bic").criteria(self)[2]
 
     def refit(self, **options: Any) -> Any:
         """Fit the selected terms without a penalty. Its standard errors take no account of the selection."""
         if not self.single:
             raise InputError("refit needs one lambda. Choose it first, as in path.at('1se').refit().")
-        return self.source("refit").refit(self, options)
+        return self.state("refit").refit(self, options)
 
     def tidy(self) -> Any:
         """Return a pandas frame with a row for each lambda and term."""

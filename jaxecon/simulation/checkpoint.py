@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxecon.errors import InputError, warn
-from jaxecon.numerics.staging import Staged
+from jaxecon.runtime.staging import Staged
 from jaxecon.simulation import schema, storage
 from jaxecon.simulation.fingerprint import Fingerprint, Match
 from jaxecon.simulation.storage import Origin, Series

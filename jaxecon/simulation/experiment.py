@@ -13,10 +13,10 @@ import jax
 import numpy as np
 
 from jaxecon.errors import InputError, listing
-from jaxecon.numerics.closures import reachable
-from jaxecon.numerics.digests import digest
-from jaxecon.numerics.precision import real
-from jaxecon.numerics.staging import Staged, afresh, stage
+from jaxecon.runtime.closures import reachable
+from jaxecon.runtime.digests import digest
+from jaxecon.runtime.precision import real
+from jaxecon.runtime.staging import Staged, afresh, stage
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxecon.numerics.digests import digest
+from jaxecon.runtime.digests import digest
 from jaxecon.version import __version__
 
 _ROUNDING = 5e-11  # in a sketch, and so about that share of any one constant

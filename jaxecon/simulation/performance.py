@@ -65,7 +65,7 @@ def _draws_of(node: Any) -> Draws:
     terms = [f"{prefix} {name}".strip() for prefix in prefixes for name in (node.names if named else [""])]
     status = np.asarray(getattr(node, "status", Status.OK))
     status = np.broadcast_to(status[..., None] if named else status, values.shape)
-    left_out = np.broadcast_to(~np.asarray(getattr(node, "facts", {}).get("selected", True)), values.shape)
+    left_out = np.broadcast_to(~np.asarray(getattr(node, "stats", {}).get("selected", True)), values.shape)
     values = np.where(left_out, 0, values)
     usable = np.isin(status, [Status.OK, Status.SEPARATED]) & (np.isfinite(values) if named else ~np.isnan(values))
     parts = (values, status == Status.OK, usable, left_out)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxecon.errors import InputError
-from jaxecon.numerics.staging import Staged
+from jaxecon.runtime.staging import Staged
 from jaxecon.simulation.fingerprint import Fingerprint
 
 _MAX_STRIPE = 2**16

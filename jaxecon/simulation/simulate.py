@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import psutil
 
-from jaxecon.engine.batching import Deliver, allocate, replicate, store
 from jaxecon.errors import InputError, whole_number
-from jaxecon.numerics.closures import source_hash
-from jaxecon.numerics.staging import Staged
 from jaxecon.random import read_key
+from jaxecon.runtime.closures import source_hash
+from jaxecon.runtime.replication import Deliver, allocate, replicate, store
+from jaxecon.runtime.staging import Staged
 from jaxecon.simulation import processes
 from jaxecon.simulation.checkpoint import Refusal, Resumption, origins_of, resume
 from jaxecon.simulation.experiment import Grid, stage_points

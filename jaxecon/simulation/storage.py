@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxecon.errors import InputError, warn
-from jaxecon.numerics.digests import hashed
+from jaxecon.runtime.digests import hashed
 from jaxecon.simulation.fingerprint import Fingerprint
 
 FORMAT = 2

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxecon.engine.batching import replication_key
 from jaxecon.errors import InputError, listing
 from jaxecon.random import read_key
 from jaxecon.results.display import report
+from jaxecon.runtime.replication import replication_key
 from jaxecon.simulation import performance
 
 

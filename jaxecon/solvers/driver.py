@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxecon.errors import Status
-from jaxecon.numerics.control import tie, while_loop
-from jaxecon.numerics.derivatives import Along, frozen, with_rule
 from jaxecon.numerics.factorizations import square_inverse
-from jaxecon.numerics.linalg import complete
+from jaxecon.numerics.linalg import mask_to_identity
+from jaxecon.runtime.control import pvary, while_loop
+from jaxecon.runtime.derivatives import Along, frozen, with_rule
 
 RUNNING = -1
 _MAX_REJECTIONS = 60
@@ -77,7 +77,7 @@ def implicit(
 
 
 def _dense_solve(jacobian_times: Callable[[Array], Array], vector: Array, free: Array) -> Array:
-    jacobian = jax.vmap(jacobian_times, 0, 1)(tie(jnp.eye(len(free), dtype=vector.dtype), (vector, free)))
+    jacobian = jax.vmap(jacobian_times, 0, 1)(pvary(jnp.eye(len(free), dtype=vector.dtype), (vector, free)))
     scale = frozen(lax.rsqrt(jnp.where(free, jnp.abs(jnp.diagonal(jacobian)), 1)))
-    inverse = square_inverse(complete(jacobian * scale * scale[:, None], free)) * free * free[:, None]
+    inverse = square_inverse(mask_to_identity(jacobian * scale * scale[:, None], free)) * free * free[:, None]
     return scale * (inverse @ (scale * jnp.where(free, vector, 0)))

@@ -16,7 +16,7 @@ from jaxecon.data.names import distinct
 from jaxecon.data.table import Table
 from jaxecon.data.values import Meaning, Values
 from jaxecon.errors import InputError
-from jaxecon.numerics.control import is_traced, namespace
+from jaxecon.runtime.control import is_traced, namespace
 
 
 class Contrast:

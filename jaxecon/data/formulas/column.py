@@ -13,7 +13,7 @@ from jaxecon.data.formulas import statistics
 from jaxecon.data.formulas.expression import Step
 from jaxecon.data.formulas.operations import COMPARISONS, LOGICAL, SPECIAL, operate
 from jaxecon.data.values import BOOLEAN, Values
-from jaxecon.numerics.control import is_traced
+from jaxecon.runtime.control import is_traced
 
 _DURATION = np.dtype("m8[us]")
 _BITWISE = {

@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array
 
 from jaxecon.data.formulas.operations import SAWTOOTH, STEPS, operate
-from jaxecon.data.layout import bucket
 from jaxecon.data.values import Values
 from jaxecon.errors import InputError
-from jaxecon.numerics.compiling import kernel
-from jaxecon.numerics.control import is_traced
-from jaxecon.numerics.precision import real
+from jaxecon.rows.layout import bucket
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.control import is_traced
+from jaxecon.runtime.precision import real
 
 Lookup = Callable[[str], Values]
 
@@ -184,7 +184,7 @@ def _padded_call(function: Callable[..., list[Array]], *args: Any) -> list[Any]:
     return [(part if is_traced(part) else np.asarray(part))[:n] for part in function(*jax.tree.map(pad, args))]
 
 
-@kernel("program", "outputs")
+@compiled("program", "outputs")
 def _slopes(program: tuple[tuple[int, Step], ...], outputs: tuple[int, ...], x: Array, known: Any) -> list[Array]:
     def columns(x: Array) -> list[Array]:
         results: dict[int, Any] = {}

@@ -19,11 +19,11 @@ from jaxecon.data.formulas.expression import Expression
 from jaxecon.data.formulas.grammar import Side, as_written
 from jaxecon.data.formulas.interpreter import Recorded
 from jaxecon.data.formulas.transforms import Basis, Categories
-from jaxecon.data.layout import check_size
 from jaxecon.data.names import distinct, show
 from jaxecon.data.values import Values
 from jaxecon.errors import InputError, listing
-from jaxecon.numerics.control import is_traced
+from jaxecon.rows.layout import check_size
+from jaxecon.runtime.control import is_traced
 
 _NUMBER = re.compile(r"\s*[-+]?[$€£]?[.,]?\d[\d.,]*([eE][-+]?\d+)?%?\s*")
 

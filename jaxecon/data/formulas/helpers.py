@@ -17,9 +17,9 @@ from formulaic.utils.cast import as_columns
 from jaxecon.data import columns
 from jaxecon.data.values import Values
 from jaxecon.errors import InputError
-from jaxecon.numerics.closures import source_hash
-from jaxecon.numerics.control import is_traced, namespace
-from jaxecon.numerics.kept import Kept
+from jaxecon.runtime.closures import source_hash
+from jaxecon.runtime.control import is_traced, namespace
+from jaxecon.runtime.kept import Kept
 
 _PROBES = 48
 _WINDOW = 2000

@@ -23,7 +23,7 @@ from jaxecon.data.formulas.transforms import BUILT_IN, OWN, Basis, Categories
 from jaxecon.data.table import Table
 from jaxecon.data.values import Values
 from jaxecon.errors import InputError, listing
-from jaxecon.numerics.control import is_traced
+from jaxecon.runtime.control import is_traced
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,

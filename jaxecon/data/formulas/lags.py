@@ -18,7 +18,7 @@ from jaxecon.data.formulas.transforms import BUILT_IN
 from jaxecon.data.table import Table
 from jaxecon.data.values import Values
 from jaxecon.errors import InputError, whole_number
-from jaxecon.numerics.control import is_traced, namespace
+from jaxecon.runtime.control import is_traced, namespace
 
 _SHIFTS = {"shift", "diff", "pct_change", "ffill", "bfill", "cumsum", "cumprod", "cummax", "cummin", "cumcount"}
 _WINDOWS = {"rolling", "expanding", "ewm"}

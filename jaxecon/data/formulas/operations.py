@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxecon.errors import InputError
-from jaxecon.numerics.control import is_traced
+from jaxecon.runtime.control import is_traced
 
 SPECIAL = frozenset({"expit", "logit", "ndtr", "ndtri", "log_ndtr", "erf", "erfc", "erfinv", "gammaln", "xlogy"})
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})

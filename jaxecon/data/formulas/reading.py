@@ -16,14 +16,14 @@ from jaxecon.data.formulas.grammar import Side, as_written, free_names, name_of,
 from jaxecon.data.formulas.interpreter import Interpreter, Recorded, Scope
 from jaxecon.data.formulas.lags import Variables
 from jaxecon.data.formulas.transforms import Categories
-from jaxecon.data.layout import Layout
 from jaxecon.data.matrix import Product, Regressors, pack_products
 from jaxecon.data.sample import PerRow, Sample, check_vectors, read_vectors
 from jaxecon.data.table import Table
 from jaxecon.data.values import Meaning, Values
 from jaxecon.errors import InputError, caller
-from jaxecon.numerics.control import is_traced, namespace
-from jaxecon.numerics.rounding import rounding_of
+from jaxecon.rows.layout import Layout
+from jaxecon.rows.rounding import rounding_of
+from jaxecon.runtime.control import is_traced, namespace
 
 _MAX_REPEATED_ROWS = 10**8
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxecon.numerics.control import namespace
+from jaxecon.runtime.control import namespace
 
 
 def _present(values: Any, counts: Any, filler: float) -> tuple[Any, Any, Any]:

@@ -14,7 +14,7 @@ from jaxecon.data.formulas.column import Column
 from jaxecon.data.formulas.expression import Step
 from jaxecon.data.values import Values
 from jaxecon.errors import InputError, choose, whole_number
-from jaxecon.numerics.control import is_traced
+from jaxecon.runtime.control import is_traced
 
 
 @dataclasses.dataclass(frozen=True)

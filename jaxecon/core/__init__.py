@@ -1,0 +1,1 @@
+"""The interface of a fitted model, and the step that turns any estimate into a `Fit`."""

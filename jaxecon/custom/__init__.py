@@ -1,0 +1,1 @@
+"""Estimators that are defined by a user's function."""

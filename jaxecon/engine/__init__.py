@@ -1,1 +1,0 @@
-"""Everything between a loss and a `Fit`, written once for all models."""

@@ -1,0 +1,1 @@
+"""Models whose loss depends on linear indices: fitting, separation, prediction and effects."""

@@ -1,0 +1,215 @@
+"""Run replications of a staged function in batches, on every core or device."""
+
+import contextlib
+import functools
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxecon.runtime.compiling import jax_settings, make_room_to_compile, program_cache
+from jaxecon.runtime.lapack import calls_lapack, one_factorization_at_a_time
+from jaxecon.runtime.routes import routes
+from jaxecon.runtime.staging import Program, Staged
+from jaxecon.runtime.steps import every_step, variables
+from jaxecon.runtime.threads import ONE_CORE_EACH, cores, one_blas_thread
+
+_CPU_BATCH_BYTES = 2**21  # the largest array of a batch, so that its working set stays in cache
+_ACCELERATOR_SHARE = 64  # of the device's memory, leaving room for the other temporaries
+_CHUNK_BYTES = 2**22
+_CHUNK_SECONDS = 0.05  # long enough to hide dispatch, short enough to stop promptly
+
+Deliver = Callable[[range, list[np.ndarray]], None]
+
+
+def replication_key(seed_key: Array, index: Any) -> Array:
+    """Return the key of one replication."""
+    return jax.random.fold_in(seed_key, index)
+
+
+@program_cache
+def default_batch_size(program: Program, device: Any) -> int:
+    """Batch as many replications as keep the largest array in a CPU's cache, or well within a GPU's memory."""
+    if device.platform == "cpu":
+        budget, most = _CPU_BATCH_BYTES, 256
+    else:
+        budget, most = device.memory_stats()["bytes_limit"] // _ACCELERATOR_SHARE, 2**16
+    return min(2 ** max((budget // _largest_array(program.jaxpr)).bit_length() - 1, 0), most)
+
+
+def _largest_array(jaxpr: Any) -> int:
+    """Return the bytes of the largest array that depends on a key. The others are shared by a whole batch."""
+    random = {variable for variable in jaxpr.invars if jax.dtypes.issubdtype(variable.aval.dtype, jax.dtypes.prng_key)}
+    made = []
+    for outer in jaxpr.eqns:
+        if random.intersection(variables(outer.invars)):
+            random.update(outer.outvars)
+            made += [variable for step in every_step(outer) for variable in step.outvars]
+    return 8 * max([1, *(math.prod(getattr(variable.aval, "shape", ())) for variable in made)])
+
+
+def _chunk(function: Staged, seed_key: Array, arguments: Any, indices: Array, batches: Array) -> list[Array]:
+    """Run the first `batches` rows of `indices`. The count is dynamic, so one program serves any `reps`."""
+
+    def store(number: Array, buffers: list[Array]) -> list[Array]:
+        values = jax.vmap(lambda index: function(replication_key(seed_key, index), arguments))(indices[number])
+        return [buffer.at[number].set(value) for buffer, value in zip(buffers, values, strict=True)]
+
+    shapes = [variable.aval for variable in function.program.jaxpr.outvars]
+    return lax.fori_loop(0, batches, store, [jnp.zeros(indices.shape + s.shape, s.dtype) for s in shapes])
+
+
+@program_cache
+def _compiler(structure: Any, shapes: tuple[Any, ...], device: Any, _settings: str) -> Callable[[], Any]:
+    """Lower here, under the caller's JAX settings; return the slow step that remains, for any thread to run."""
+    sharding = jax.device_put(0, device).sharding
+    inputs = structure.unflatten([jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape, dtype in shapes])
+    options = ONE_CORE_EACH if device.platform == "cpu" else {}
+    make_room_to_compile()
+    # A fresh function, so that JAX keeps no trace of it once this cache lets it go.
+    chunk = functools.partial(_chunk)
+    if device.platform == "cpu" and calls_lapack(inputs[0].program.jaxpr):
+        chunk = one_factorization_at_a_time(chunk)
+    lowered = jax.jit(chunk, compiler_options=options).lower(*inputs)
+    compiled, lock = functools.cache(lowered.compile), threading.Lock()
+
+    def compile_once() -> Any:
+        with lock:
+            return compiled()
+
+    return compile_once
+
+
+class _Runner(NamedTuple):
+    """One route on one device."""
+
+    compile: Callable[[], Any]
+    inputs: tuple[Any, ...]
+    size: int  # of a batch
+    capacity: int  # the batches in one call
+
+    @staticmethod
+    def of(function: Staged, seed_key: Array, arguments: Any, size: int, device: Any) -> "_Runner":
+        batch_bytes = size * sum(8 * math.prod(out.aval.shape) for out in function.program.jaxpr.outvars)
+        capacity = max(min(_CHUNK_BYTES // max(batch_bytes, 1), 2**13 // size), 1)
+        inputs = jax.device_put((function, seed_key, arguments), device)
+        leaves, structure = jax.tree.flatten((*inputs, np.empty((capacity, size), np.uint32), np.int32(0)))
+        compile = _compiler(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves), device, jax_settings())
+        return _Runner(compile, inputs, size, capacity)
+
+    def __call__(self, indices: np.ndarray) -> list[np.ndarray]:
+        parts, room = [], self.size * self.capacity
+        for some in np.split(indices.astype(np.uint32), range(room, len(indices), room)):
+            padded = np.pad(some, (0, room - len(some)), "edge").reshape(self.capacity, self.size)
+            buffers = self.compile()(*self.inputs, padded, np.int32(-(-len(some) // self.size)))
+            parts.append([np.asarray(b).reshape(room, *b.shape[2:])[: len(some)] for b in buffers])
+        return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
+
+
+class _Queue:
+    """Hands out spans of replications to threads."""
+
+    def __init__(self, spans: Sequence[range], threads: int) -> None:
+        self._spans = [span for span in reversed(spans) if span]
+        self._left, self._threads = sum(map(len, spans)), threads
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def take(self, batches: int, size: int) -> range:
+        """Return up to so many batches, but no more than a thread's share of what is left."""
+        with self._lock:
+            if self._closed or not self._spans:
+                return range(0)
+            span, count = self._spans.pop(), size * min(batches, -(-self._left // (size * self._threads)))
+            if len(span) > count:
+                self._spans.append(span[count:])
+            self._left -= len(span[:count])
+            return span[:count]
+
+    def put_back(self, span: range) -> None:
+        with self._lock:
+            self._spans.append(span)
+            self._left += len(span)
+
+    def close(self) -> None:
+        self._closed = True
+
+
+def _work(queue: _Queue, usual: _Runner, complete: _Runner | None, deliver: Deliver) -> bool:
+    """Run spans until none is left. Stop early, and say so, if one needs the `complete` route and there is none."""
+    usual.compile()
+    batches = 1
+    while span := queue.take(batches, usual.size):
+        began, indices = time.perf_counter(), np.arange(span.start, span.stop)
+        *values, unusual = usual(indices)
+        if unusual.any():
+            if complete is None:
+                queue.put_back(span)
+                return True
+            for value, exact in zip(values, complete(indices[unusual]), strict=True):
+                value[unusual] = exact
+        pace = _CHUNK_SECONDS / (time.perf_counter() - began)
+        deliver(span, values)
+        batches = int(max(min(batches * min(pace, 8), usual.capacity), 1))
+    return False
+
+
+def replicate(
+    function: Staged, seed_key: Array, arguments: Any, spans: Sequence[range], batch_size: int | None, deliver: Deliver
+) -> Iterator[None]:
+    """Run `function(key, arguments)` for the replications in `spans`, calling `deliver` from worker threads.
+
+    It yields several times a second, so that the caller's thread stays free for progress and for Ctrl-C.
+    """
+    devices, both = jax.local_devices(), routes(function)
+    sizes = [batch_size or default_batch_size(route.program, devices[0]) for route in both]
+    # One XLA call does not keep a CPU's cores busy, so each core gets a thread.
+    threads = max(cores(), len(devices)) if devices[0].platform == "cpu" else 2 * len(devices)
+    queue, pool = _Queue(spans, threads), ThreadPoolExecutor(threads, "jaxecon")
+
+    @functools.cache
+    def runner(route: int, device: Any) -> _Runner:
+        return _Runner.of(both[route], seed_key, arguments, sizes[route], device)
+
+    def start(device: Any, complete: bool) -> Any:
+        return pool.submit(_work, queue, runner(0, device), runner(1, device) if complete else None, deliver)
+
+    try:
+        with one_blas_thread() if threads > 1 else contextlib.nullcontext():
+            running = {start(device, False): device for device in itertools.islice(itertools.cycle(devices), threads)}
+            while running:
+                for future in wait(running, 0.1, FIRST_COMPLETED)[0]:
+                    device = running.pop(future)
+                    if future.result():
+                        running[start(device, True)] = device
+                yield
+    finally:
+        queue.close()
+        pool.shutdown(wait=False)
+
+
+def allocate(function: Staged, reps: int) -> list[np.ndarray]:
+    """Return room for the outputs."""
+    return [np.empty((reps, *out.aval.shape), out.aval.dtype) for out in function.program.jaxpr.outvars]
+
+
+def store(results: list[np.ndarray], span: range, values: list[np.ndarray]) -> None:
+    """Copy one span's outputs into place."""
+    for result, value in zip(results, values, strict=True):
+        result[span.start : span.stop] = value
+
+
+def collect(function: Staged, seed_key: Array, arguments: Any, reps: int) -> list[np.ndarray]:
+    """Return the outputs of the first `reps` replications."""
+    results = allocate(function, reps)
+    for _ in replicate(function, seed_key, arguments, [range(reps)], None, functools.partial(store, results)):
+        pass
+    return results

@@ -1,0 +1,101 @@
+"""Users' functions as arguments of compiled kernels.
+
+`jax.jit` identifies a function by its address: a fresh lambda compiles again, and a function whose
+global has changed silently runs with the old value. A staged function is identified by what it computes.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxecon.runtime import steps
+from jaxecon.runtime.compiling import trace_epoch
+from jaxecon.runtime.control import pvary
+from jaxecon.runtime.digests import digest, own_rules
+
+_ORDERS = 5  # a sandwich takes two derivatives of a loss, and a user may take three more of the sandwich
+_epochs = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A traced computation, equal to any other with the same steps and the same callbacks."""
+
+    jaxpr: Any = dataclasses.field(compare=False, repr=False)
+    digest: str
+    callbacks: tuple[Any, ...] = dataclasses.field(hash=False, repr=False)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Staged:
+    """A function from a pytree to a list of arrays, whose leaves are the arrays that it closed over."""
+
+    constants: list[Any]
+    program: Program = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, *args: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(self.program.jaxpr, [], *self.constants, *jax.tree.leaves(args))
+
+
+def stage(function: Callable[..., Any], *examples: Any) -> tuple[Staged, Any]:
+    """Trace `function` at arguments like `examples`. Also return its result, with shapes for leaves.
+
+    The program is for evaluating only, since its identity leaves out any custom derivative rules.
+    """
+    traced, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
+    constants = list(traced.consts)
+    # Only the steps are kept: a cache that held the constants would keep users' data alive.
+    jaxpr = traced.jaxpr
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    debug_info = jaxpr.debug_info._replace(arg_names=None)
+    bare = core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info)
+    found = digest(bare)
+    return Staged(constants, Program(bare, found.exact, found.callbacks)), shapes
+
+
+def afresh() -> Any:
+    """Return a context in which JAX reuses no earlier trace of a user's code, such as the body of a `scan`."""
+    return trace_epoch(next(_epochs))
+
+
+def stage_loss(function: Callable[..., Any], examples: tuple[Any, ...], like: Any) -> Staged:
+    """Stage a user's function that will be differentiated, so that its derivative rules are part of its identity.
+
+    Under `shard_map` its arguments vary as `like` and the function's own constants do.
+    """
+    with afresh():
+        staged = stage(function, *examples)[0]
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            staged = stage(function, *pvary(examples, (like, staged)))[0]
+        return Staged(staged.constants, _with_rules(staged.program))
+
+
+def _with_rules(program: Program) -> Program:
+    identity, callbacks, level = program.digest, program.callbacks, [program.jaxpr]
+    for _ in range(_ORDERS):
+        try:
+            derivatives = [_derivative(step) for jaxpr in level for step in own_rules(jaxpr)]
+        except Exception:  # a rule that cannot be traced yet may never be needed, but cannot be compared either
+            return Program(program.jaxpr, identity, (object(),))
+        found = [digest(derivative) for derivative in derivatives]
+        # A rule that calls its own function gives the same derivative at each level.
+        level = [d.jaxpr for d, own in zip(derivatives, found, strict=True) if own.exact not in identity]
+        identity += "".join(own.exact for own in found)
+        callbacks += tuple(callback for own in found for callback in own.callbacks)
+    return Program(program.jaxpr, identity, callbacks)
+
+
+def _derivative(step: Any) -> Any:
+    """Trace the reverse derivative of one step in all its inputs but its closure's."""
+    alone, fixed = steps.alone(step), step.params["num_consts"]
+
+    def pulled_back(*inputs: Any) -> Any:
+        values, pull = jax.vjp(lambda *own: jax.core.eval_jaxpr(alone, [], *inputs[:fixed], *own), *inputs[fixed:])
+        return values, pull(values)
+
+    return jax.make_jaxpr(pulled_back)(*map(steps.example, step.invars))

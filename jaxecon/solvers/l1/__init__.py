@@ -1,0 +1,1 @@
+"""Solvers for penalized least squares and likelihoods."""
