@@ -15,7 +15,7 @@ import jax
 import numpy as np
 import psutil
 
-from jaxecon.runtime.threads import cores
+from jaxecon.runtime.platform import cores
 
 CASES = {}
 

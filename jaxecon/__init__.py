@@ -6,8 +6,9 @@ from jaxecon.covariance.hac import HAC
 from jaxecon.errors import EstimationWarning, InputError, Status
 from jaxecon.inference.binary import andrews, classification, hosmer_lemeshow, outcome_summary, roc
 from jaxecon.inference.bootstrap import bootstrap
-from jaxecon.inference.hypotheses import delta, lr_test, score_test, wald
+from jaxecon.inference.hypotheses import delta, wald
 from jaxecon.inference.margins import margins
+from jaxecon.inference.nested import lr_test, score_test
 from jaxecon.inference.quantile import across_taus, equal_slopes
 from jaxecon.inference.ratios import odds_ratios, rate_ratios
 from jaxecon.inference.residual_tests import (

@@ -16,6 +16,7 @@ from jaxecon.inference.margins import margins
 from jaxecon.report.figures import GUIDE, axes, label, literal, positions
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit
+from jaxecon.results.info import Capability
 
 _MAX_CURVES = 12
 
@@ -66,7 +67,7 @@ def individual_effects(effects: Fit | Estimates, variable: str, ax: Any = None) 
     ax.axvline(
         float(found.coef[j]),
         color="C3",
-        label=f"{'At the means' if 'means' in found.title else 'Average'} {float(found.coef[j]):.4g}",
+        label=f"Estimate {float(found.coef[j]):.4g}",
     )
     return label(ax, f"Effect of {found.names[j]}", "Rows", f"Individual effects: {found.outcome}", "")
 
@@ -94,7 +95,7 @@ def curves(fit: Fit, x: str, by: str | None = None, ax: Any = None, *, at: Any =
     if any(np.size(value) != 1 for value in at.values()):
         raise InputError("at= may give several values only for x and by.")
     found = fit.predictions(at={**at, **({} if by is None else {by: groups}), x: along})
-    outcomes = fit.info.predictor.outcomes() or ("",)
+    outcomes = fit.predictor("curves").outcomes() or ("",)
     shape = (len(groups), len(along), len(outcomes))
     mean, limits = np.asarray(found.coef).reshape(shape), np.asarray(found.confint(level)).reshape(*shape, 2)
     ax, places = axes(ax), [literal(v) if isinstance(v, str) else v for v in along]
@@ -102,7 +103,7 @@ def curves(fit: Fit, x: str, by: str | None = None, ax: Any = None, *, at: Any =
         name = ", ".join(filter(None, ["" if by is None else show_all(groups)[g], outcomes[o]]))
         line = ax.plot(places, mean[g, :, o], label=literal(name))[0]
         ax.fill_between(places, *limits[g, :, o].T, color=line.get_color(), alpha=0.15, linewidth=0)
-    probability = fit.info.title in binary.BINARY
+    probability = fit.can(Capability.BINARY)
     y = f"P({fit.info.outcome})" if probability or len(outcomes) > 1 else f"Predicted {fit.info.outcome}"
     legend = by if by is not None else "" if len(outcomes) > 1 else None
     return label(ax, x, y, f"{fit.info.title} with {100 * level:g}% bands, all else at its mean", legend)

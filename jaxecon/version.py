@@ -1,3 +1,3 @@
 """The version, in a module that any layer may import."""
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.2.0.dev0"

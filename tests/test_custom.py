@@ -81,7 +81,7 @@ def test_the_unit_of_a_loss_does_not_matter(d, unit):
     )
     X = np.c_[np.ones(len(d)), d.x]
     close(X.T @ (np.exp(X @ fit.coef) - d.z), [0, 0], atol=1e-9)
-    assert fit.converged and fit.info.vcov_name == "HC0"
+    assert fit.converged and fit.vcov_info.name == "HC0"
 
 
 def test_a_changed_closure_is_noticed(d):

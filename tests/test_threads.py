@@ -7,14 +7,15 @@ from support import close
 from threadpoolctl import threadpool_info
 
 import jaxecon as je
-from jaxecon.rows import passes
+from jaxecon.rows import reduction
+from jaxecon.runtime import platform
 
 
 @pytest.fixture
 def large(monkeypatch):
     """Rows sorted by a regressor, in blocks that three threads share unevenly."""
-    monkeypatch.setattr(passes, "cores", lambda: 3)
-    monkeypatch.setattr(passes, "_BLOCKS_PER_THREAD", 1)
+    monkeypatch.setattr(platform, "cores", lambda: 3)
+    monkeypatch.setattr(reduction, "_BLOCKS_PER_THREAD", 1)
     rng = np.random.default_rng(0)
     X = rng.normal(size=(20_011, 16)) + 3
     X[:, 0].sort()
@@ -47,7 +48,7 @@ def test_other_methods_take_the_same_steps_as_on_one_thread(large, monkeypatch, 
     X, y = large[0], large[1] > 0
     with pytest.warns(je.EstimationWarning, match="max_iter"):
         shared = je.logit(X, y, method=method, max_iter=2)
-        monkeypatch.setattr(passes, "cores", lambda: 1)
+        monkeypatch.setattr(platform, "cores", lambda: 1)
         close(shared.coef, je.logit(X, y, method=method, max_iter=2).coef)
 
 

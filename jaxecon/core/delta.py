@@ -7,19 +7,23 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxecon.core.inference import ROUNDING
 from jaxecon.errors import InputError, Status, warn
 from jaxecon.results.estimates import Estimates
-from jaxecon.results.fit import Fit, Solutions
+from jaxecon.results.fit import Fit
+from jaxecon.results.info import Capability, Solutions
 from jaxecon.runtime.control import is_traced, namespace
+from jaxecon.runtime.precision import tolerance
 
 
-def require_fit(fit: Any, wanted: str) -> None:
-    """Refuse anything but a `Fit`."""
+def require_fit(fit: Any, wanted: str, capability: Capability = Capability.NONE) -> None:
+    """Refuse anything but a `Fit` of a model with this capability."""
     if not isinstance(fit, Fit):
         raise InputError(f"{wanted} takes a Fit, not {type(fit).__name__}.")
+    fit.require(capability, wanted)
 
 
-def over_batch(function: Callable[..., Any], kinds: tuple[type, ...] = (Fit,)) -> Callable[..., Any]:
+def over_batch(function: Callable[..., Any], kinds: tuple[Any, ...] = (Fit,)) -> Callable[..., Any]:
     """Let a function of one result take a batch of them."""
 
     @functools.wraps(function)
@@ -49,10 +53,9 @@ def open_solutions(fit: Fit, in_sample: bool = False) -> Solutions | None:
         return None
     solutions = fit.solutions
     if in_sample:  # only separation, or a weight of zero, can leave a row of the sample undetermined
-        live = fit._state.sample.live()
-        xp, null, unbounded, live = namespace(
-            solutions.null, fit._state.optimum.unbounded, True if live is None else live
-        )
+        state = fit.state("predict")
+        live = state.sample.live()
+        xp, null, unbounded, live = namespace(solutions.null, state.optimum.unbounded, True if live is None else live)
         solutions = solutions._replace(null=xp.where(unbounded.any() | ~live.all(), null, 0))
     return solutions if is_traced(solutions) or np.asarray(solutions.null).any() else None
 
@@ -73,27 +76,42 @@ def _lacking(result: Any, estimable: bool) -> Any:
     return xp.isnan(se) & ~known
 
 
-def propagate(result: Any, jacobian: Any, *, estimable: bool = False) -> tuple[Any, Any, Any]:
-    """Return `loading` and `inner`, whose sandwich is the delta-method covariance, and the degrees of freedom.
+def propagate(result: Fit | Estimates, jacobian: Any, *, estimable: bool = False) -> tuple[Any, Any, Any]:
+    """Return `loading` and `inner`, whose sandwich is the delta-method covariance, and whether any is only rounding.
 
     A function of a coefficient that has no standard error has none either, unless the caller knows it to be
     `estimable`: the same for all the equivalent solutions. Working coordinates avoid the cancellation in `J V J'`.
     """
-    xp, jacobian, coef, lacking, df, (own, inner) = namespace(
-        jacobian, result.coef, _lacking(result, estimable), result.df, result.factored_vcov()
-    )
+    xp, jacobian, lacking, (own, inner) = namespace(jacobian, _lacking(result, estimable), result.factored_vcov())
     loading = jacobian if own is None else jacobian @ xp.nan_to_num(own)
     if lacking.any() if xp is np else True:
         loading = xp.where(((jacobian != 0) & lacking).any(-1, keepdims=True), xp.nan, loading)
-    if df is not None:
-        # Satterthwaite's degrees of freedom differ among coefficients; a function takes the least that it touches.
-        varies = result.description.vcov_name.startswith("CR2")
-        df = (
-            xp.where((jacobian != 0) & ~xp.isnan(coef), df, df.max()).min(-1)
-            if varies
-            else xp.full(len(jacobian), df[0])
-        )
-    return loading, inner, df
+    if not result.vcov_info.clustered:
+        return loading, inner, False
+    # Few clusters leave the covariance singular.
+    uncancelled = xp.square(xp.abs(loading) @ xp.sqrt(xp.abs(xp.diagonal(inner))))
+    only_rounding = ((loading @ inner) * loading).sum(-1) < tolerance(ROUNDING) * uncancelled
+    return xp.where(only_rounding[:, None], xp.nan, loading), inner, only_rounding.any()
+
+
+def degrees_of_freedom(result: Fit | Estimates, jacobian: Any, loading: Any) -> Any:
+    """Return those of each function's t, or None for the normal."""
+    xp, df, jacobian = namespace(result.df, jacobian)
+    if df is None or not result.vcov_info.own_df:
+        return None if df is None else xp.full(len(jacobian), df[0])
+    if (freedom := result.freedom()) is not None:
+        return freedom().each(loading)
+    touched = namespace(jacobian)[1] != 0
+    if not is_traced(touched) and (touched.sum(1) > 1).any():
+        raise needs_clusters()
+    return xp.where(touched.sum(1) > 1, xp.nan, df[touched.argmax(1)])
+
+
+def needs_clusters() -> InputError:
+    return InputError(
+        "Under CR2 a function or test of several coefficients needs the data for its degrees of freedom, and a result "
+        "carries only its estimates across a JAX transformation. Compute it inside the transformed function."
+    )
 
 
 def estimates(
@@ -107,8 +125,9 @@ def estimates(
     **rest: Any,
 ) -> Estimates:
     """Return functions of a fit's coefficients with their delta-method covariance."""
-    loading, inner, df = propagate(fit, jacobian, estimable=estimable)
-    about, tau = fit.description, getattr(fit, "tau", None)
-    return Estimates(
-        values, loading, inner, df, fit.nobs, names, title, about.outcome, about.vcov_name, tau=tau, **rest
-    )
+    loading, inner, only_rounding = propagate(fit, jacobian, estimable=estimable)
+    if not is_traced(only_rounding) and only_rounding:
+        warn(["Some clustered standard errors are zero but for rounding, so they are NaN."])
+    df = degrees_of_freedom(fit, jacobian, loading)
+    rest |= {"tau": getattr(fit, "tau", None), "status": fit.status, "_freedom": fit.freedom()}
+    return Estimates(values, loading, inner, df, fit.nobs, names, title, fit.description.outcome, fit.vcov_info, **rest)

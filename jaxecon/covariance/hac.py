@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxecon.covariance.sandwich import Covariance, Sandwich
+from jaxecon.covariance.sandwich import Covariance, CovarianceEstimator, Sandwich
 from jaxecon.errors import choose, whole_number
-from jaxecon.rows.blocks import map_rows, take, unblock
+from jaxecon.rows.blocks import take, unblock
+from jaxecon.rows.reduction import map_rows
+from jaxecon.runtime import platform
+from jaxecon.runtime.compiling import compiled
 
 MAX_BANDED_LAGS = 256
-_ROWS_AT_ONCE = 2048
 
 
 def _parzen(x: Array) -> Array:
@@ -52,7 +54,7 @@ class HAC:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Serial:
+class Serial(CovarianceEstimator):
     """A `HAC` request on rows put in time order, those of zero weight last."""
 
     order: Array
@@ -63,6 +65,9 @@ class Serial:
     reach: int = dataclasses.field(metadata={"static": True})  # a bound on the lags or, by FFT, on the periods
     by_fft: bool = dataclasses.field(metadata={"static": True})
 
+    kind = "HAC"
+
+    @compiled()
     def estimate(self, fit: Sandwich) -> Covariance:
         meat = self._spectral_meat(fit) if self.by_fft else self._banded_meat(fit)
         return Covariance(fit.around(meat), fit.default_df(), stats={"lags": self.lags}, valid=self.valid)
@@ -73,7 +78,8 @@ class Serial:
     def _banded_meat(self, fit: Sandwich) -> Array:
         """Cut time into tiles as long as the lags. Each tile then meets only itself and the one before."""
         tile, n = max(self.reach, 1), len(self.order)
-        tiles = min(-(-n // tile), max(_ROWS_AT_ONCE // tile, 1))
+        rows_at_once = max(2048, platform.current().least_chunk // (2 * tile + fit.bread.shape[1]))
+        tiles = min(-(-n // tile), max(rows_at_once // tile, 1))
 
         def half_meat(first: Array) -> Array:
             places = first + jnp.arange(-tile, tiles * tile)
@@ -103,4 +109,4 @@ class Serial:
             spectrum = jnp.fft.rfft(jnp.zeros(length, series.dtype).at[places].add(series))
             return scores @ jnp.fft.irfft(gain * spectrum, length)[places]
 
-        return lax.map(against_all, scores)
+        return lax.map(against_all, scores, batch_size=platform.current().least_chunk // length or None)

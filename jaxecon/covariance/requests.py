@@ -1,19 +1,22 @@
-"""Turn a user's `vcov=` into something that a kernel can run."""
+"""Turn a user's `vcov=` into something that compiled code can run."""
 
 import dataclasses
 import functools
 import itertools
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxecon.covariance.cluster import Cluster, Clustered, Groups
+from jaxecon.covariance.adjusted import Adjusted
+from jaxecon.covariance.cluster import Cluster, Clustered
 from jaxecon.covariance.hac import HAC, MAX_BANDED_LAGS, Serial
 from jaxecon.covariance.independent import ROBUST, Independent
+from jaxecon.covariance.sandwich import CovarianceEstimator
 from jaxecon.data.sample import PerRow, Sample
 from jaxecon.errors import InputError, listing
-from jaxecon.rows.layout import bucket
+from jaxecon.rows.bundles import Bundles
+from jaxecon.rows.groups import Groups, compact
+from jaxecon.rows.layout import Layout, bucket
 from jaxecon.runtime.control import is_traced, namespace
 from jaxecon.runtime.precision import real
 
@@ -30,7 +33,7 @@ class Request:
     vcov: Any
     words: tuple[str, ...]
     classes: tuple[type, ...] = (Cluster, HAC)
-    read: dict[str, Any] | None = None  # its vectors, if they were read after the fit and so are not the sample's
+    read: dict[str, Any] | None = None  # its vectors, once they are no longer to be read from the sample
 
     def __post_init__(self) -> None:
         if not (isinstance(self.vcov, self.classes) or (isinstance(self.vcov, str) and self.vcov in self.words)):
@@ -54,6 +57,24 @@ class Request:
             request, read={name: sample.vector(own, name) for name, own in request.per_row().items()}
         )
 
+    def detached(self, sample: Sample) -> "Request":
+        """Let go of the user's vectors, which may lead to a whole frame, and keep their names."""
+
+        def name_of(values: Any) -> str:
+            name = values if isinstance(values, str) else getattr(values, "name", "")
+            return name if isinstance(name, str) else ""
+
+        vcov = self.vcov
+        if isinstance(vcov, Cluster):
+            vcov = Cluster(*map(name_of, vcov.ids), kind=vcov.kind)
+        elif isinstance(vcov, HAC) and vcov.time is not None:
+            vcov = HAC(vcov.lags, vcov.kernel, name_of(vcov.time))
+        return dataclasses.replace(self, vcov=vcov, read=self.vectors(sample))
+
+    def layout(self, sample: Sample) -> Layout:
+        """Return the layout of the rows that have scores."""
+        return sample.layout
+
     def vectors(self, sample: Sample) -> dict[str, Any]:
         return {name: sample.vectors[name] for name in self.per_row()} if self.read is None else self.read
 
@@ -65,27 +86,16 @@ class Request:
                 "lag(x, by=unit, time=t) for a panel, or lag(x, by=None) if the rows are one series."
             )
 
-    def resolve(self, sample: Sample) -> tuple[Any, str]:
-        """Return the estimator, and its name for the summary."""
+    def resolve(self, sample: Sample) -> tuple[CovarianceEstimator, str]:
+        """Return the estimator of a detached request, and its name for the summary."""
         if isinstance(self.vcov, str):
             return Independent(self.vcov), _DESCRIPTIONS.get(self.vcov, self.vcov)
         vectors = self.vectors(sample)
         if isinstance(self.vcov, HAC):
-            by = f" over {self.vcov.time}" if isinstance(self.vcov.time, str) else ""
+            by = f" over {self.vcov.time}" if self.vcov.time else ""
             return _serial(self.vcov, vectors.get("time"), sample), f"HAC{by}, {self.vcov.kernel} kernel"
-        names = [ids if isinstance(ids, str) else getattr(ids, "name", None) for ids in self.vcov.ids]
-        by = f" by {' and '.join(map(str, names))}" if all(isinstance(name, str) and name for name in names) else ""
+        by = f" by {' and '.join(self.vcov.ids)}" if all(self.vcov.ids) else ""
         return _clustered(self.vcov, vectors, sample), f"{self.vcov.kind}, clustered{by}"
-
-
-def compact(labels: Any) -> tuple[Any, int]:
-    """Number the distinct labels from zero. Also return a bound on their count that is known when compiling."""
-    if is_traced(labels):
-        return jnp.unique(labels, return_inverse=True, size=len(labels))[1], len(labels)
-    import pandas as pd
-
-    codes, distinct = pd.factorize(getattr(labels, "codes", labels))
-    return codes, bucket(len(distinct))
 
 
 def _clustered(spec: Cluster, vectors: dict[str, Any], sample: Sample) -> Clustered:
@@ -97,12 +107,13 @@ def _clustered(spec: Cluster, vectors: dict[str, Any], sample: Sample) -> Cluste
     def intersect(first: tuple[Any, int], second: tuple[Any, int]) -> tuple[Any, int]:
         return compact(first[0].astype(int) * second[1] + second[0])
 
-    groupings = []
-    for count in range(1, len(ways) + 1):
-        for subset in itertools.combinations(ways, count):
-            codes, size = functools.reduce(intersect, subset)
-            groupings.append(Groups(sample.layout.pack(codes, np.int32), size, 1 if count % 2 else -1))
-    return Clustered(tuple(groupings), spec.kind, len(ways))
+    subsets = [subset for count in range(1, len(ways) + 1) for subset in itertools.combinations(ways, count)]
+    coded, layout = [functools.reduce(intersect, subset) for subset in subsets], sample.layout
+    groupings = tuple(Groups(layout.pack(codes, np.int32), size) for codes, size in coded)
+    signs = tuple(1 if len(subset) % 2 else -1 for subset in subsets)
+    if spec.kind in ("CR0", "CR1"):
+        return Clustered(groupings, signs, spec.kind)
+    return Adjusted(groupings, signs, spec.kind, tuple(Bundles.of(codes, layout.padded) for codes, _ in coded))
 
 
 def time_order(time: Any, sample: Sample) -> tuple[Any, Any, Any]:
@@ -118,11 +129,11 @@ def time_order(time: Any, sample: Sample) -> tuple[Any, Any, Any]:
     periods = xp.where(live[order], time[order] - time[order[0]], 0)
     repeated = live[order][1:] & (xp.diff(periods) == 0)
     whole = xp.all(periods == xp.round(periods))
-    if xp is np and repeated.any():
+    if not is_traced(whole) and repeated.any():
         raise InputError(
             f"time has repeated values, such as {time[order][repeated.argmax()]:.15g}: a period has one row."
         )
-    if xp is np and not whole:
+    if not is_traced(whole) and not whole:
         raise InputError("time must count whole periods.")
     padding = sample.layout.blocks * sample.layout.size - sample.n
     order = xp.concatenate([order, sample.n + xp.arange(padding)])

@@ -1,5 +1,6 @@
 """Nonlinear least squares. The rows are one unpadded block, so the user's function sees exactly its data."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -9,18 +10,17 @@ from jax import Array, lax
 from jaxecon.core.optimum import Optimum
 from jaxecon.data.sample import is_valid
 from jaxecon.errors import Status
-from jaxecon.index.loss import IndexLoss, IndexScorer
-from jaxecon.linear.least_squares import Linear, gaussian_stats
+from jaxecon.linear.least_squares import gaussian_stats, linear_scorer
 from jaxecon.numerics.linalg import crossprod, gram, inverse
 from jaxecon.rows.basis import orthogonalize, triangular_factor
-from jaxecon.rows.blocks import Rows
+from jaxecon.rows.blocks import Rows, first_block
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import pvary
 from jaxecon.runtime.precision import epsilon
 from jaxecon.runtime.staging import Staged
 from jaxecon.solvers.driver import implicit
 from jaxecon.solvers.smooth.levenberg import levenberg_marquardt
-from jaxecon.solvers.smooth.minimize import Objective, Options, minimize
+from jaxecon.solvers.smooth.minimize import Options, minimize
 from jaxecon.solvers.smooth.newton import Local
 
 
@@ -48,24 +48,32 @@ def linearized(function: Staged, theta: Array, rows: Rows) -> Rows:
     return rows._replace(X=(jnp.where(live, jacobian, 0)[None],), y=jnp.where(live, rows.y - values, 0))
 
 
-def _objective(function: Staged, rows: Rows) -> Objective:
-    weights = rows.weights[0]
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Squares:
+    """Half the weighted sum of squares."""
 
-    def value(theta: Array) -> Array:
-        return jnp.square(jnp.where(weights > 0, rows.y[0] - curve(function, theta, rows.X), 0)) @ weights / 2
+    function: Staged
+    rows: Rows
 
-    def local(theta: Array, observed: bool) -> Local:
-        linear = linearized(function, theta, rows)
-        jacobian, residual = linear.X[0][0], linear.y[0]
-        hessian = jax.jacfwd(jax.jacfwd(value))(theta) if observed else gram(jacobian, weights)
-        squares = jnp.square(residual) @ weights
-        return Local(squares / 2, -crossprod(jacobian, weights * residual), hessian, squares)
+    def value(self, theta: Array) -> Array:
+        weights, residual = self.rows.weights[0], self.rows.y[0] - curve(self.function, theta, self.rows.X)
+        return jnp.square(jnp.where(weights > 0, residual, 0)) @ weights / 2
 
-    return Objective(value, jax.value_and_grad(value), lambda t: local(t, True), lambda t: local(t, False))
+    def first_order(self, theta: Array) -> tuple[Array, Array]:
+        return jax.value_and_grad(self.value)(theta)
+
+    def outer_product(self, theta: Array) -> Local:
+        linear = first_block(linearized(self.function, theta, self.rows))
+        jacobian, weights, squares = linear.X[0], linear.weights, jnp.square(linear.y) @ linear.weights
+        return Local(squares / 2, -crossprod(jacobian, weights * linear.y), gram(jacobian, weights), squares)
+
+    def newton(self, theta: Array) -> Local:
+        return self.outer_product(theta)._replace(hessian=jax.jacfwd(jax.jacfwd(self.value))(theta))
 
 
 def _gradient_along(step: Array, function: Staged, rows: Rows, estimate: Array, rotation: Array) -> Array:
-    return jax.grad(_objective(function, rows).value)(estimate + rotation @ step) @ rotation
+    return jax.grad(_Squares(function, rows).value)(estimate + rotation @ step) @ rotation
 
 
 @compiled()
@@ -87,7 +95,7 @@ def fit_curve(function: Staged, rows: Rows, start: Array, options: Options) -> t
         found = levenberg_marquardt(factorize, start, options.tol, options.max_iter, valid)
         coef, factor = found.state
     else:
-        found = minimize(_objective(held, fixed), start, everything, options, convex=False, guarded=False, active=valid)
+        found = minimize(_Squares(held, fixed), start, everything, options, convex=False, guarded=False, active=valid)
         coef, factor = found.theta, factorize(found.theta)
     basis = orthogonalize(factor[:size, :size], jnp.eye(size, dtype=start.dtype), everything)
     coef += basis.rotation @ implicit(_gradient_along, 0 * coef, basis.keep, function, rows, coef, basis.rotation)
@@ -101,7 +109,7 @@ def fit_curve(function: Staged, rows: Rows, start: Array, options: Options) -> t
     noise = (rss <= rounding**2) * rounding * jnp.linalg.norm(basis.rotation, axis=1)
     unidentified = ~basis.keep.all() & (found.status != Status.BAD_INPUT)
     return linear, Optimum(
-        scorer=IndexScorer(IndexLoss(Linear(), (None,)), jnp.zeros_like(coef)),
+        scorer=linear_scorer(size),
         theta=basis.root @ coef,
         bread=inverse(gram(linear.X[0][0], rows.weights[0]), basis.keep),
         keep=basis.keep,
@@ -114,4 +122,5 @@ def fit_curve(function: Staged, rows: Rows, start: Array, options: Options) -> t
         status=jnp.where(unidentified, int(Status.SINGULAR), found.status),
         n_iter=found.n_iter,
         stats=gaussian_stats(rows, rss, None, basis.keep.sum(), False) | {"noise": noise},
+        least_squares=True,
     )

@@ -8,16 +8,17 @@ from jaxecon.data.sample import Sample
 from jaxecon.data.table import Table
 from jaxecon.errors import InputError
 from jaxecon.rows.blocks import Rows
+from jaxecon.rows.groups import members_of
 from jaxecon.rows.layout import Layout, check_size
 from jaxecon.runtime.control import is_traced, namespace
 
 
-def members_of(codes: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Return `(largest group, groups)` positions, a column for each code from zero, short ones ending in -1."""
-    sizes, order = np.bincount(codes), np.argsort(codes, kind="stable")
-    members = np.full((sizes.max(), len(sizes)), -1, np.int32)
-    members[np.arange(len(codes)) - (np.cumsum(sizes) - sizes)[codes[order]], codes[order]] = positions[order]
-    return members
+class Alternatives(NamedTuple):
+    """A group's outcome, by alternative."""
+
+    chosen: Any
+    exists: Any
+    offset: Any
 
 
 class ChoiceSets(NamedTuple):
@@ -38,8 +39,7 @@ class ChoiceSets(NamedTuple):
             raise InputError("A conditional logit needs a regressor that varies within groups.")
         culprit = f" Every group takes the room of the largest, which has {sizes.max():,} rows."
         check_size(int(sizes.max()) * len(sizes), 4 * regressors, wide=True, culprit=culprit)
-        padded = sample.layout.blocks * sample.layout.size > sample.n
-        layout = Layout.choose(len(sizes), int(sizes.max()) * regressors, padded)
+        layout = Layout.choose(len(sizes), int(sizes.max()) * regressors, sample.layout.padded, sample.designs)
         return ChoiceSets(members_of(group.codes.astype(np.intp), np.arange(sample.n)), group.categories, layout)
 
     def spread(self, values: Any, absent: Any) -> Any:
@@ -85,5 +85,5 @@ class ChoiceSets(NamedTuple):
         # Only differences matter. Taking them here makes a column that is constant within groups exactly zero.
         differences = (self.spread(design, first) - first).swapaxes(0, 1)
         offset = self.spread(sample.vectors.get("offset", np.zeros(sample.n)), 0)
-        rows = groups.rows((choices, 1.0 * (self.members >= 0), offset))
+        rows = groups.rows(Alternatives(choices, 1.0 * (self.members >= 0), offset))
         return rows._replace(X=(self.layout.pack(differences),)), notes

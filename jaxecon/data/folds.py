@@ -4,14 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxecon.data.choices import members_of
 from jaxecon.data.sample import Sample
 from jaxecon.errors import InputError, whole_number
+from jaxecon.rows.groups import members_of
 from jaxecon.runtime.control import is_traced
 
 
-def assign_folds(sample: Sample, cv: Any, seed: int, filler: int, y: Any, family: str) -> np.ndarray:
-    """Return each fold's row positions as a row of an array, short folds ending in `filler`."""
+def assign_folds(sample: Sample, cv: Any, seed: int, filler: int, *classes: Any) -> np.ndarray:
+    """Return each fold's row positions as a row of an array, short folds ending in `filler`.
+
+    Each of the `classes` marks rows of which every training sample needs one.
+    """
     rows = sample.observed(np.arange(sample.n))
     if "cv" in sample.vectors:
         if is_traced(sample.vectors["cv"]):
@@ -24,13 +27,11 @@ def assign_folds(sample: Sample, cv: Any, seed: int, filler: int, y: Any, family
         if count > len(rows):
             raise InputError(f"cv={count} asks for more folds than the {len(rows)} rows.")
         codes = np.random.default_rng(seed).permutation(len(rows)) % count
-    sizes = np.bincount(codes)
-    if family != "gaussian" and not is_traced(y):
-        positives = np.bincount(codes, y[rows] > 0)
-        left, ones = len(rows) - sizes, positives.sum() - positives
-        if (ones == 0).any() or (family == "binomial" and (ones == left).any()):
-            raise InputError(
-                "Leaving out one of the folds leaves an outcome with one class only. Use other or fewer folds."
-            )
+    if not is_traced(classes) and any(
+        np.count_nonzero(np.bincount(codes, np.asarray(own)[rows])) < 2 for own in classes
+    ):
+        raise InputError(
+            "Leaving out one of the folds leaves an outcome with one class only. Use other or fewer folds."
+        )
     members = members_of(codes, rows).T
     return np.where(members < 0, filler, members)

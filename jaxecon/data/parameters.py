@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxecon.data import columns
+from jaxecon.data.table import by_name
 from jaxecon.errors import InputError
 from jaxecon.runtime.control import namespace
 from jaxecon.runtime.precision import real
@@ -55,3 +56,13 @@ def flatten(start: Any) -> tuple[Any, Structure]:
         raise InputError("start has no parameters.")
     columns.require_finite(vector, "start")
     return vector.astype(real()), Structure(tuple(array.shape))
+
+
+def read_start(start: Any, names: tuple[str, ...]) -> Any:
+    """Return starting coefficients as numbers."""
+    start, size = by_name(start, names, "start"), len(names)
+    values = columns.numeric(columns.normalize(columns.vector(start, "start"), "start"), "start")
+    if len(values) != size:
+        raise InputError(f"start has {len(values)} values, but the model has {size} coefficients.")
+    columns.require_finite(values, "start")
+    return values.astype(real())

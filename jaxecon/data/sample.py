@@ -4,17 +4,19 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxecon.data import columns
+from jaxecon.data.coding import Coding
 from jaxecon.data.table import Table
 from jaxecon.data.values import Values
 from jaxecon.errors import InputError
 from jaxecon.rows.blocks import Rows
 from jaxecon.rows.layout import Layout
 from jaxecon.rows.rounding import with_exact_dependence
-from jaxecon.runtime.control import is_traced, namespace
+from jaxecon.runtime.control import is_traced, namespace, on_device
 
 
 class PerRow(NamedTuple):
@@ -40,7 +42,7 @@ class Sample:
 
     layout: Layout
     designs: tuple[Any, ...]
-    codings: tuple[Any, ...]
+    codings: tuple[Coding, ...]
     y: Any
     outcome: str
     vectors: dict[str, Any]
@@ -89,8 +91,15 @@ class Sample:
         """Say for each design in `rows` whether it begins with an intercept, which one shared by indices never does."""
         return tuple(coding.intercept and X.ndim == 3 for coding, X in zip(self.codings, rows.X, strict=True))
 
-    def weighting(self) -> str:
-        return " and ".join(name for name in ("weights", "freq_weights") if name in self.vectors)
+    def weight_options(self) -> tuple[str, ...]:
+        return tuple(name for name in ("weights", "freq_weights") if name in self.vectors)
+
+    def within(self, entries: int) -> "Sample":
+        """Cut the blocks finer, if need be, for a model whose temporaries have so many entries for each row."""
+        if (layout := self.layout.within(entries)) == self.layout:
+            return self
+        designs = tuple(layout.pack(self.layout.unpack(design)) for design in self.designs)
+        return dataclasses.replace(self, layout=layout, designs=designs)
 
     def variable(self, name: str) -> Values:
         """Return one of the model's variables."""
@@ -140,14 +149,21 @@ class Sample:
 
     def rows(self, y: Any, penalized: bool = False) -> Rows:
         """Pack the sample with the model's coding of the outcome, whose leaves are `(..., n)`."""
-        precision, counts = self.vectors.get("weights"), self.vectors.get("freq_weights")
-        xp, precision, counts = namespace(precision, np.ones(self.n) if counts is None else counts)
-        pack = self.layout.pack
+        precision, counts, pack = self.vectors.get("weights"), self.vectors.get("freq_weights"), self.layout.pack
+        if is_traced(counts):  # a fraction cannot be refused now, so it is made invalid
+            counts = jnp.where(counts == jnp.round(counts), counts, jnp.nan)
+        if counts is None:
+            counts = (jnp if on_device(self.designs) else np).ones(self.n)
+        xp, precision, counts = namespace(precision, counts)
         weights = pack(counts if precision is None else precision * counts)
         counts = weights if precision is None else pack(xp.where(precision == 0, 0, counts))
         offset = pack(self.vectors["offset"]) if "offset" in self.vectors else None
-        y = tuple(map(pack, y)) if isinstance(y, tuple) else pack(y)
+        y = jax.tree.map(pack, y)
         return Rows(self.designs if penalized else self.exact_designs(weights), y, weights, counts, offset)
+
+    def used_designs(self) -> tuple[Any, ...]:
+        """Return the designs, with any column that a lasso left out as zeros."""
+        return self.designs if self.selected is None else (self.designs[0] * self.selected[:, None],)
 
     def exact_designs(self, weights: Any) -> tuple[Any, ...]:
         """Return the designs, with any dependence that rounding hides made exact."""
@@ -159,7 +175,7 @@ class Sample:
 def is_valid(rows: Rows) -> Any:
     """Make, on traced rows, the checks that raise an error on concrete ones."""
     total = sum(part.sum() for part in (*rows.X, rows.weights, rows.offset) if part is not None)
-    weighted = (rows.weights >= 0) & (rows.counts >= 0) & (rows.counts == jnp.round(rows.counts))
+    weighted = (rows.weights >= 0) & (rows.counts >= 0)
     return jnp.isfinite(total) & weighted.all() & (rows.counts.sum() > 0)
 
 
@@ -182,4 +198,4 @@ def check_vectors(sample: Sample) -> None:
                 raise InputError("freq_weights count repeated rows, so they must be whole numbers. Use weights=.")
     live = sample.live()
     if live is not None and not is_traced(live) and not live.any():
-        raise InputError(f"{sample.weighting()} leave no row with positive weight.")
+        raise InputError(f"{' and '.join(sample.weight_options())} leave no row with positive weight.")

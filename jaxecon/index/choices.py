@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from jaxecon.core.delta import usable_coef
-from jaxecon.core.optimum import Optimum
 from jaxecon.covariance.cluster import Cluster
 from jaxecon.covariance.requests import Request
 from jaxecon.data import columns
@@ -22,7 +21,8 @@ from jaxecon.index.prediction import Predictor
 from jaxecon.index.responses import Points
 from jaxecon.numerics.elementwise import safe_divide
 from jaxecon.numerics.special import sigmoid
-from jaxecon.results.fit import Fit, Solutions
+from jaxecon.results.fit import Fit
+from jaxecon.results.info import Solutions
 from jaxecon.rows.blocks import unblock
 from jaxecon.rows.layout import Layout
 from jaxecon.runtime.compiling import compiled
@@ -35,6 +35,9 @@ class GroupRequest(Request):
 
     classes: tuple[type, ...] = (Cluster,)
     sets: Any = None
+
+    def layout(self, sample: Sample) -> Layout:
+        return self.sets.layout
 
     def resolve(self, sample: Sample) -> tuple[Any, str]:
         groups = self.sets.sample(self.vectors(sample), self.per_row())
@@ -99,7 +102,7 @@ class ChoicePredictor(Predictor):
 
     def sample_points(self, fit: Fit, options: dict[str, Any]) -> tuple[Layout, Points]:
         layout, rows = super().sample_points(fit, options)
-        return self._grouped(fit, layout, rows._replace(limits=None), fit._state.sample.vectors["group"])
+        return self._grouped(fit, layout, rows._replace(limits=None), fit.state("predict").sample.vectors["group"])
 
     def new_points(self, fit: Fit, new: Any, options: dict[str, Any]) -> tuple[Layout, Points]:
         group = options.pop("group", self.group)
@@ -112,9 +115,9 @@ class ChoicePredictor(Predictor):
     def rows_depend_on(self, fit: Any) -> bool:
         return True
 
-    def solutions(self, optimum: Optimum, sample: Sample) -> Solutions:
-        xp, null = namespace(optimum.null)
-        return super().solutions(dataclasses.replace(optimum, null=xp.pad(null, ((1, 0), (0, 0)))), sample)
+    def solutions(self, coef: Any, null: Any, sample: Sample) -> Solutions:
+        xp, null = namespace(null)
+        return super().solutions(coef, xp.pad(null, ((1, 0), (0, 0))), sample)
 
     def points_at_means(self, *_: Any, **__: Any) -> tuple[Layout, Points]:
         raise InputError(

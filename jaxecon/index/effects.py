@@ -1,19 +1,21 @@
 """The change in a model's prediction when some of its inputs change, row by row and on average."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxecon.index.model import Model
 from jaxecon.index.responses import Points, indices_at, offset_indices, response, unidentified
 from jaxecon.numerics.linalg import crossprod
-from jaxecon.results.fit import Solutions
-from jaxecon.rows.blocks import map_rows, sum_rows
+from jaxecon.results.info import Solutions
 from jaxecon.rows.design import Design
-from jaxecon.rows.passes import row_compiled
+from jaxecon.rows.reduction import map_rows, stepwise, sum_rows
 from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.control import namespace
 
 
 class Columns(NamedTuple):
@@ -37,7 +39,7 @@ class Shift(NamedTuple):
 
 
 class Effect(NamedTuple):
-    """With `imposed` in place: the prediction; its derivative along `first`, times `scale`; or its change from `base`."""
+    """Under `imposed`: the prediction; its derivative along `first`, times `scale`; or its change from `base`."""
 
     imposed: Shift | None = None
     first: Shift | None = None
@@ -142,24 +144,34 @@ class Average(NamedTuple):
     undetermined: Any  # by group
 
 
-@row_compiled("target", "count")
-def average(target: Target, coef: Array, solutions: Solutions | None, points: Points, count: int) -> Average:
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Averaging:
+    target: Target
+    count: int
+
+
+def _totals(block: Points, how: _Averaging, coef: Array, solutions: Solutions | None) -> tuple[Average, Array]:
+    live = block.weights > 0
+    members = live[None] if block.groups is None else live & (block.groups == jnp.arange(how.count)[:, None])
+    weights = members * block.weights
+    lost = (members & _undetermined(how.target, solutions, block)).any(1)
+    block = block._replace(X=tuple(jnp.where(live, X, 0) for X in block.X))
+
+    def totals(coef: Array) -> tuple[Array, Array]:
+        total = crossprod(jnp.where(live, _row_effects(how.target, coef, block), 0), weights)
+        return total, total
+
+    jacobian, total = (jax.jacrev if how.count <= len(coef) else jax.jacfwd)(totals, has_aux=True)(coef)
+    return Average(total, jacobian, lost), weights.sum(1)
+
+
+@stepwise("target", "count")
+def average(target: Target, coef: Array, solutions: Solutions | None, rows: Points, count: int) -> Average:
     """Return the weighted means of an effect within `count` groups."""
-
-    def term(block: Points) -> tuple[Array, Array, Array, Array]:
-        live = block.weights > 0
-        members = live[None] if block.groups is None else live & (block.groups == jnp.arange(count)[:, None])
-        weights = members * block.weights
-        lost = (members & _undetermined(target, solutions, block)).any(1)
-        block = block._replace(X=tuple(jnp.where(live, X, 0) for X in block.X))
-
-        def totals(coef: Array) -> tuple[Array, Array]:
-            total = crossprod(jnp.where(live, _row_effects(target, coef, block), 0), weights)
-            return total, total
-
-        jacobian, total = (jax.jacrev if count <= len(coef) else jax.jacfwd)(totals, has_aux=True)(coef)
-        return total, jacobian, weights.sum(1), lost
-
-    total, jacobian, weight, lost = sum_rows(term, points)
-    values = jnp.where(lost[:, None], jnp.nan, total / weight[:, None])
-    return Average(values, jnp.where(jnp.isnan(values)[..., None], jnp.nan, jacobian / weight[:, None, None]), lost)
+    xp, (total, jacobian, lost), weight = namespace(
+        *sum_rows(_totals, rows, _Averaging(target, count), coef, solutions)
+    )
+    with np.errstate(all="ignore"):
+        values = xp.where(lost[:, None], xp.nan, total / weight[:, None])
+        return Average(values, xp.where(xp.isnan(values)[..., None], xp.nan, jacobian / weight[:, None, None]), lost)

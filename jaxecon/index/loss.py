@@ -10,17 +10,13 @@ from jax import Array
 from jax.scipy.linalg import block_diag
 
 from jaxecon.index.model import Model
-from jaxecon.numerics.elementwise import weigh
-from jaxecon.numerics.linalg import gram
 from jaxecon.rows.basis import Basis, centered, find_center, orthogonalize, shear, triangular_factor
-from jaxecon.rows.blocks import Rows, map_rows, repeated_sum, unblock
-from jaxecon.rows.design import Design, row_derivatives, row_slopes
+from jaxecon.rows.blocks import Rows, unblock
+from jaxecon.rows.design import Design
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import rarely
 from jaxecon.runtime.derivatives import frozen, with_tangents_of
 from jaxecon.runtime.precision import real
-from jaxecon.solvers.smooth.minimize import Objective
-from jaxecon.solvers.smooth.newton import Local
 
 LIMIT = 800.0  # a margin this large is as good as infinite: exp(-800) is zero
 
@@ -50,21 +46,18 @@ class IndexLoss:
 
     @staticmethod
     def centered_on(model: Model, rows: Rows) -> "IndexLoss":
-        def center(j: int) -> Array | None:
-            plain = rows.X[j].ndim == 3 and rows.X[j].shape[1] > 1
-            return find_center(lambda block: block.X[j], rows) if plain else None
-
-        return IndexLoss(model, tuple(map(center, range(len(rows.X)))))
+        plain = (X.ndim == 3 and X.shape[1] > 1 for X in rows.X)
+        return IndexLoss(model, tuple(find_center(rows, j) if wanted else None for j, wanted in enumerate(plain)))
 
     @staticmethod
-    def orthonormal_on(model: Model, rows: Rows, allowed: Array, may_drop: Any = True) -> "IndexLoss":
-        """Choose coordinates under the weights that `rows.extra` gives to each margin."""
-        loss = IndexLoss.centered_on(model, rows._replace(weights=rows.extra.sum(1)))
+    def orthonormal_on(model: Model, rows: Rows, weights: Array, allowed: Array, may_drop: Any = True) -> "IndexLoss":
+        """Choose coordinates under `(blocks, margins, rows)` weights."""
+        loss = IndexLoss.centered_on(model, rows._replace(weights=weights.sum(1)))
 
-        def columns(block: Rows) -> Array:
-            return unblock(loss.margin_design(block) * jnp.sqrt(block.extra)[:, None])
+        def columns(block: Rows, weights: Array) -> Array:
+            return unblock(loss.margin_design(block) * jnp.sqrt(weights)[:, None])
 
-        factor = triangular_factor(columns, len(allowed), rows)
+        factor = triangular_factor(columns, len(allowed), rows, (weights,))
         return dataclasses.replace(loss, basis=orthogonalize(factor, loss.shear(rows), allowed, may_drop))
 
     def uncentered(self) -> "IndexLoss":
@@ -143,77 +136,3 @@ class IndexLoss:
 
     def row_loss(self, block: Rows) -> Callable[[Array], Array]:
         return lambda indices: self.of_margins(block)(self.margins(indices, block))
-
-    def objective(self, rows: Rows) -> Objective:
-        """Return the weighted sum of losses, with its derivatives by the chain rule through the indices."""
-        total, unit = repeated_sum(self.view, rows, Design.for_reuse), self.model.unit(rows)
-
-        def value(theta: Array) -> Array:
-            return total(lambda view, block: weigh(block.weights, self.row_loss(block)(view.at(theta))).sum())
-
-        def first_order(theta: Array) -> tuple[Array, Array]:
-            def term(view: Design, block: Rows) -> tuple[Array, Array]:
-                slopes, values = row_slopes(self.row_loss(block), view.at(theta))
-                return weigh(block.weights, values).sum(), view.gradient(weigh(block.weights, slopes))
-
-            return total(term)
-
-        def local(theta: Array, observed: bool) -> Local:
-            def term(view: Design, block: Rows) -> tuple[Array, Array, Array]:
-                # Design that share coefficients may be many, so their Hessian is taken along the design instead.
-                design = view.stacked()
-                along = None if design is None else design.swapaxes(0, 1)
-                values, slopes, curvatures = row_derivatives(self.row_loss(block), view.at(theta), along)
-                if not observed:
-                    curvatures = slopes * (slopes if along is None else view.scores(slopes))[:, None]
-                values, slopes, curvatures = (weigh(block.weights, part) for part in (values, slopes, curvatures))
-                hessian = view.hessian(curvatures) if along is None else next(view.parts()).collect(curvatures)
-                return values.sum(), view.gradient(slopes), hessian
-
-            return Local(*total(term), unit)
-
-        return Objective(value, first_order, lambda theta: local(theta, True), lambda theta: local(theta, False))
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class IndexScorer:
-    """An index loss at its minimum."""
-
-    loss: IndexLoss
-    theta: Array
-
-    def _slopes(self, block: Rows) -> tuple[Design, Array]:
-        view = self.loss.view(block)
-        return view, weigh(block.weights, row_slopes(self.loss.row_loss(block), view.at(self.theta))[0])
-
-    def scores(self, block: Rows) -> Array:
-        view, slopes = self._slopes(block)
-        return view.scores(slopes)
-
-    def outer_product(self, block: Rows, multiplier: Array) -> Array:
-        view, slopes = self._slopes(block)
-        if view.stacked() is not None:
-            return gram(view.scores(slopes), multiplier)
-        return view.hessian(slopes * slopes[:, None] * multiplier)
-
-    def residual_rows(self, rows: Rows) -> Rows:
-        """Return, for least squares, rows that hold the working regressors and the residuals."""
-
-        def parts(block: Rows) -> tuple[Array, Array]:
-            design = self.loss.view(block).designs[0]
-            return design, block.less_offset().y - self.theta @ design
-
-        design, residuals = map_rows(parts, rows)
-        return Rows((design,), residuals, rows.weights, rows.counts)
-
-    def information(self, block: Rows) -> tuple[Array, Array]:
-        """Use the expected curvature where the model knows it, as R's working weights do, else the observed."""
-        loss, view = self.loss, self.loss.view(block)
-        margins = loss.margins(view.at(self.theta), block)
-        design = loss.margin_design(block) if loss.basis is None else view.dense()
-        curvatures = loss.model.expected_curvature(margins, block.y)
-        if curvatures is not None:
-            return design, weigh(block.weights, (curvatures[:, :, None] * design).sum(1))
-        bent = row_derivatives(loss.of_margins(block), margins, design.swapaxes(0, 1))[2]
-        return design, weigh(block.weights, bent.swapaxes(0, 1))

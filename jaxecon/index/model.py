@@ -8,7 +8,9 @@ import numpy as np
 from jax import Array
 
 from jaxecon.numerics.elementwise import weigh
+from jaxecon.results.info import Capability
 from jaxecon.rows.blocks import Rows
+from jaxecon.runtime.closures import source_hash
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,16 +23,42 @@ class Model:
     """
 
     title: ClassVar[str] = ""
+    capabilities: ClassVar[Capability] = Capability.LIKELIHOOD
+    counted: ClassVar[str] = "Observations"
+    quadratic: ClassVar[bool] = False  # the loss is half the squared error
     convex: ClassVar[bool] = True
     multimodal: ClassVar[bool] = False  # several peaks are common, so `other_starts` are always tried
     null_is_start: ClassVar[bool] = True  # `start` maximizes the model without slopes, unless there is an offset
     absorbs_intercept: ClassVar[bool] = False  # the intercept is reported as part of the ancillary parameters
     boundary_margin: ClassVar[int | None] = None  # a margin whose limit is a valid estimate and not separation
-    link: ClassVar[str] = ""  # names the response as a function of one index, if its range is bounded
+    link: ClassVar[str] = ""  # if the response's range is bounded, names the function that it is of `link_kind`
+    link_kind: ClassVar[str] = "index"
     kinds: ClassVar[tuple[str, ...]] = ("response", "index")
     log_scales: ClassVar[tuple[str, ...]] = ()  # for each design, what its index is the log of: "odds" or "rate"
     linear_kinds: ClassVar[tuple[str, ...]] = ("index",)  # the predictions that are linear in the indices
     margins_are_indices: ClassVar[bool] = True  # so that the limit of a separated row's margin gives its prediction
+
+    def __init_subclass__(cls) -> None:
+        # Compiled code is reused for equal models, so equality covers every attribute, and not only a dataclass's fields.
+        cls.__eq__, cls.__hash__ = Model._equals, Model._hash  # type: ignore[method-assign, assignment]
+
+    def _identity(self) -> tuple[Any, ...]:
+        plain = (bool, int, float, str)
+        return type(self), *((name, v if type(v) in plain else source_hash(v)) for name, v in vars(self).items())
+
+    def _equals(self, other: object) -> bool:
+        return self is other or (isinstance(other, Model) and self._identity() == other._identity())
+
+    def _hash(self) -> int:
+        return hash(self._identity())
+
+    def nests(self, other: "Model") -> bool:
+        """Say whether the other distribution is a special case of this one."""
+        return self == other
+
+    def doubts(self, stats: dict[str, Any], df_resid: Any) -> list[str]:
+        """Say what in a concrete fit's statistics tells against the model's own covariance."""
+        return []
 
     def loss(self, margins: Array, y: Any) -> Array:
         """Return each row's negative log-likelihood."""
@@ -64,7 +92,7 @@ class Model:
         constant = self.constant(rows.y)
         return 0.0 if constant is None else weigh(rows.weights, constant).sum()
 
-    def unit(self, rows: Rows) -> Array:
+    def curvature_scale(self, rows: Rows) -> Array:
         """Return the scale of the summed loss's curvature, against which convergence is judged."""
         return rows.weights.sum()
 
@@ -72,7 +100,7 @@ class Model:
         """Return how much of the offset each index gets."""
         return np.eye(sum(self.widths()))[0]
 
-    def curvature_bound(self, slopes: Array) -> Array | None:
+    def curvature_bound(self, gradients: Array) -> Array | None:
         """Bound the curvature in each margin, which spares a model with many margins their whole Hessian."""
         return None
 

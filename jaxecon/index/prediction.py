@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxecon.core.delta import estimates, open_solutions, over_batch, usable_coef, warn_if_undetermined
-from jaxecon.core.optimum import Optimum
 from jaxecon.data import columns
+from jaxecon.data.coding import Coding
 from jaxecon.data.matrix import MatrixCoding
 from jaxecon.data.names import describe_settings
 from jaxecon.data.records import pack_records
@@ -23,7 +23,8 @@ from jaxecon.index.responses import Points, predict_gradient, predict_rows
 from jaxecon.index.scenarios import AtMeans, Scenarios, Strata
 from jaxecon.results.display import derived
 from jaxecon.results.estimates import Estimates
-from jaxecon.results.fit import Fit, Solutions
+from jaxecon.results.fit import Fit
+from jaxecon.results.info import Capability, Solutions
 from jaxecon.rows.blocks import Rows, mean
 from jaxecon.rows.layout import Layout
 from jaxecon.runtime.compiling import compiled
@@ -50,7 +51,7 @@ class Predictor:
     """All that is needed to predict from coefficients. It holds no data."""
 
     model: Model
-    codings: tuple[Any, ...]
+    codings: tuple[Coding, ...]
     # The per-row arguments that prediction reads: each with its column name, formula or constant, or None for a vector.
     arguments: tuple[tuple[str, Any], ...] = ()
 
@@ -62,9 +63,8 @@ class Predictor:
     def outcomes(self) -> tuple[str, ...]:
         return self.model.outcomes()
 
-    def doubts(self, stats: dict[str, Any], df_resid: Any) -> list[str]:
-        """Say what in a concrete fit's statistics tells against its classical covariance."""
-        return []
+    def regression(self) -> Self:
+        return self
 
     def coefficient_terms(self) -> tuple[str, ...]:
         """Return the term of each reported coefficient, with its equation's prefix."""
@@ -75,18 +75,18 @@ class Predictor:
         widths = zip(self.codings, self.model.widths(), strict=False)
         return tuple(term for coding, width in widths for term in coding.terms * width)
 
-    def solutions(self, optimum: Optimum, sample: Sample) -> Solutions:
+    def solutions(self, coef: Any, null: Any, sample: Sample) -> Solutions:
         """Describe the coefficients that fit the sample as well as the optimum's do."""
         size = sum(len(coding.names) * width for coding, width in zip(self.codings, self.model.widths(), strict=False))
-        null = optimum.null if optimum.null.shape[-2] == size else _first_rows(optimum.null, size)
+        null = null if null.shape[-2] == size else _first_rows(null, size)
         null = null if sample.selected is None else null * sample.selected
-        noise = tuple(np.zeros(len(coding.names), real()) for coding in self.codings)
+        noise: Any = tuple(np.zeros(len(coding.names), real()) for coding in self.codings)
         if is_traced(null) or np.asarray(null).any():
             weights = sample.layout.pack(sample.total_weights())
             held = frozen((sample.designs, weights, sample.rounding))
             noise = rarely(namespace(null)[1].any(), lambda held: _noise(*held), held, noise)
         xp, noise = namespace(noise)
-        return Solutions(optimum.coef, null, tuple(xp.broadcast_to(own, (*null.shape[:-2], len(own))) for own in noise))
+        return Solutions(coef, null, tuple(xp.broadcast_to(own, (*null.shape[:-2], len(own))) for own in noise))
 
     def model_for(self, kind: str, options: dict[str, Any]) -> Model:
         """Return the model to predict with, removing from `options` any that configure it."""
@@ -112,7 +112,7 @@ class Predictor:
             name: own if _is_scalar(own) else scenarios.mean(own, weights, name) for name, own in options.items()
         }
         xp, designs = namespace([list(own.values()) for own in found.columns])
-        layout = Layout.choose(made_up.count, len(designs[0]), padded and not is_traced(designs, values))
+        layout = Layout.choose(made_up.settings, len(designs[0]), padded and not is_traced(designs, values))
         return layout, self.points(layout, tuple(layout.pack(xp.stack(design)) for design in designs), values)
 
     def sample_points(self, fit: Any, options: dict[str, Any]) -> tuple[Layout, Points]:
@@ -144,7 +144,7 @@ class Predictor:
                 values[name] = value.design(inputs[0], fit.learned)[0]
             else:
                 values[name] = value if _is_scalar(value) else PerRow(value, "bound").read(table, name)
-        layout = Layout.choose(n, len(designs[0]), padded=not is_traced(designs, values))
+        layout = Layout.choose(n, len(designs[0]), not is_traced(designs, values), designs)
         return layout, self.points(layout, tuple(map(layout.pack, designs)), values)
 
     def _known(self, options: dict[str, Any]) -> dict[str, Any]:
@@ -233,7 +233,7 @@ class Predictor:
             found, lost = on_scale(kind)
             warn_if_undetermined(fit, lost, "Some predictions")
             if kind == "response" and model.link:
-                index = on_scale("index")[0]
+                index = on_scale(model.link_kind)[0]
                 found = dataclasses.replace(found, latent=(index.coef, index.se), link=model.link)
             return with_new_outcome(found, fit, interval, weights, new, in_sample=new is None and at is None)
 
@@ -299,18 +299,18 @@ def with_new_outcome(mean: Estimates, fit: Fit, interval: str, weights: Any, new
         if weights is not None:
             raise InputError("weights= applies only with interval='prediction'.")
         return mean
-    if not fit.info.title.lower().endswith("least squares") or fit.info.title.startswith("Generalized"):
-        raise InputError(f"A prediction interval is defined for ols and nls, not for this model ({fit.info.title}).")
+    fit.require(Capability.NEW_OUTCOMES, "A prediction interval")
     _, sigma, precision = namespace(fit.sigma, _new_precision(fit, new, weights, len(mean.coef), in_sample))
-    return dataclasses.replace(mean, extra_variance=sigma**2 / precision, title="Predictions of a new outcome")
+    title = "Predictions of a new outcome"
+    return dataclasses.replace(mean, extra_variance=sigma**2 / precision, title=title, _freedom=None)
 
 
 def _new_precision(fit: Fit, new: Any, weights: Any, n: int, in_sample: bool) -> Any:
     if weights is None:
-        if "weights" not in fit.info.weighting.split():
+        if "weights" not in fit.info.weights:
             return np.ones(n)
         if in_sample:
-            return fit._state.sample.vectors["weights"]
+            return fit.state("predictions").sample.vectors["weights"]
         raise InputError("The fit is weighted, so a prediction interval needs weights= for the new rows.")
     table = Table.beside(new, n)
     precision = PerRow([weights] * n if _is_scalar(weights) else weights).read(table, "weights")

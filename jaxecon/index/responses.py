@@ -8,9 +8,9 @@ from jax import Array
 
 from jaxecon.index.loss import LIMIT
 from jaxecon.index.model import Model
-from jaxecon.results.fit import Solutions
-from jaxecon.rows.blocks import map_rows
+from jaxecon.results.info import Solutions
 from jaxecon.rows.design import Design
+from jaxecon.rows.reduction import map_rows
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import rarely, while_loop
 from jaxecon.runtime.derivatives import frozen

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxecon.covariance.cluster import Groups
 from jaxecon.data import columns
 from jaxecon.data.formulas.expression import Influence, Lookup
 from jaxecon.data.matrix import MatrixCoding
@@ -56,7 +55,7 @@ class Strata(NamedTuple):
     codes: Any  # of each row, or None if all are one group
 
     @staticmethod
-    def of(labels: Any, live: Any, name: str) -> "Groups":
+    def of(labels: Any, live: Any, name: str) -> "Strata":
         if is_traced(labels):
             raise InputError("by must be concrete, since the groups set the shape of the result.")
         labels = Values(labels).labels()
@@ -77,7 +76,8 @@ class Scenarios:
         if not self.codings:
             raise InputError(f"This model ({fit.info.title}) has no named variables. Use je.delta on its coefficients.")
         self.variables = tuple(dict.fromkeys(name for coding in self.codings for name in coding.variables))
-        self._arguments = dict(fit.info.predictor.arguments)
+        self.predictor = fit.predictor("margins").regression()
+        self._arguments = dict(self.predictor.arguments)
         self._named = {spec: name for name, spec in self._arguments.items() if isinstance(spec, str)}
         # An offset or a limit that comes from variables moves with them.
         self._moving = {
@@ -177,7 +177,7 @@ class Scenarios:
         # Limits that are all infinite are no limit, but the mean of some that are and some that are not means nothing.
         first = values[(weights > 0).argmax()]
         same = ((values == first) | (weights == 0)).all()
-        if xp is np and not finite and not same:
+        if not is_traced(finite) and not finite and not same:
             raise InputError(
                 f"{name} is infinite in only some rows, so it has no mean. Give it a value, or average instead."
             )
@@ -245,7 +245,7 @@ class AtMeans(NamedTuple):
 
     variable: Lookup
     shares: Any
-    count: int  # of settings
+    settings: int
 
     def averaged(self, changes: Changes) -> Changes:
         """Return one value for each setting."""
@@ -253,7 +253,7 @@ class AtMeans(NamedTuple):
         def average(values: Any) -> Any:
             xp, values, shares = namespace(values, self.shares)
             if values.size == 1:
-                return xp.broadcast_to(values.reshape(()), (self.count,))
-            return xp.where(shares > 0, values.reshape(self.count, -1), 0) @ shares
+                return xp.broadcast_to(values.reshape(()), (self.settings,))
+            return xp.where(shares > 0, values.reshape(self.settings, -1), 0) @ shares
 
         return changes.mapped(average)

@@ -8,25 +8,25 @@ import numpy as np
 from jax import Array
 
 from jaxecon.core.delta import require_fit
+from jaxecon.covariance.sandwich import Scorer
 from jaxecon.errors import InputError, whole_number
 from jaxecon.linear.least_squares import least_squares
 from jaxecon.numerics.elementwise import safe_divide
 from jaxecon.results.diagnostics import ROC, Classification, OutcomeSummary
 from jaxecon.results.fit import Fit
+from jaxecon.results.info import Capability
 from jaxecon.results.test import Test
-from jaxecon.rows.blocks import Rows, map_rows
+from jaxecon.rows.blocks import Rows
+from jaxecon.rows.reduction import map_rows
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import is_traced, namespace
 
 MAX_GROUPS = 1000
-BINARY = ("Logit", "Probit", "Complementary log-log", "Log-log", "Linear probability model")
 
 
 def _predictions(fit: Fit, wanted: str) -> tuple[Any, ...]:
     """Return an array module, and each row's probability, outcome and weight."""
-    require_fit(fit, wanted)
-    if fit.info.title not in BINARY:
-        raise InputError(f"{wanted} applies to binary models, not to this one ({fit.info.title}).")
+    require_fit(fit, wanted, Capability.BINARY)
     state = fit.state(wanted)
     unpack = state.sample.layout.unpack
     xp, p, y, weights, counts = namespace(
@@ -72,9 +72,9 @@ def _ranked(xp: Any, p: Any, *values: Any) -> tuple[Any, ...]:
 def risk_groups(fit: Fit, groups: int, wanted: str) -> tuple[Any, ...]:
     """Return an array module, each row's group, `ceil(groups * rank / n)` less one, and the table of the groups."""
     xp, p, y, weights = _predictions(fit, wanted)
-    if fit.info.family != "likelihood":
+    if not fit.can(Capability.LIKELIHOOD):
         raise InputError(f"{wanted} needs fitted probabilities, which the linear probability model does not give.")
-    if "weights" in fit.info.weighting.split():
+    if "weights" in fit.info.weights:
         raise InputError(f"{wanted} has no chi-square distribution under sampling weights.")
     if whole_number("groups", groups, 3) > MAX_GROUPS:
         raise InputError(f"groups must be at most {MAX_GROUPS}.")
@@ -105,7 +105,7 @@ def hosmer_lemeshow(fit: Fit, groups: int = 10) -> Test:
     _, size, _, expected_zeros, ones, expected = table
     variance = expected * expected_zeros / xp.where(size > 0, size, 1)
     df = (size > 0).sum() - 2
-    if xp is np and df < 1:
+    if not is_traced(df) and df < 1:
         raise InputError("hosmer_lemeshow needs at least three groups, and the fit has too few distinct probabilities.")
     stat = ((ones - expected) ** 2 / xp.where(variance == 0, 1, variance)).sum()
     return Test(xp.where(df > 0, stat, xp.nan), df, "Hosmer-Lemeshow test", columns=table, headings=_HEADINGS)
@@ -118,7 +118,7 @@ def andrews(fit: Fit, groups: int = 10) -> Test:
     10
     """
     _, group, table = risk_groups(fit, groups, "andrews")
-    state = fit._state
+    state = fit.state("andrews")
     pack = state.sample.layout.pack
     auxiliary = _andrews_regression(state.optimum.scorer, state.rows, pack(fit.resid), pack(group, np.int32), groups)
     _, stats, size = namespace(least_squares(auxiliary, False).stats, table[1])
@@ -126,7 +126,7 @@ def andrews(fit: Fit, groups: int = 10) -> Test:
 
 
 @compiled("groups")
-def _andrews_regression(scorer: Any, rows: Rows, resid: Array, group: Array, groups: int) -> Rows:
+def _andrews_regression(scorer: Scorer, rows: Rows, resid: Array, group: Array, groups: int) -> Rows:
     scores = safe_divide(map_rows(scorer.scores, rows), rows.weights[:, None])
     indicators = (group[:, None] == jnp.arange(groups)[:, None]) * resid[:, None]
     return Rows((jnp.concatenate([indicators, scores], 1),), jnp.ones_like(resid), rows.weights, rows.counts)
@@ -154,7 +154,7 @@ def outcome_summary(fit: Fit) -> OutcomeSummary:
     [325.0, 428.0]
     """
     _, _, y, weights = _predictions(fit, "outcome_summary")
-    sample = fit._state.sample
+    sample = fit.state("outcome_summary").sample
     coding = sample.codings[0]
     xp, design, y, weights = namespace(sample.layout.unpack(sample.designs[0]), y, weights)
     design, shares = design[int(coding.intercept) :], xp.stack([weights * (1 - y), weights * y, weights])

@@ -11,18 +11,23 @@ import numpy as np
 from jax import Array, lax
 
 from jaxecon.core.delta import require_fit
-from jaxecon.core.refit import Draw, refitter
-from jaxecon.covariance.cluster import Cluster, Clustered
+from jaxecon.core.refit import Draw, Refit
+from jaxecon.core.state import FitState
+from jaxecon.covariance.cluster import Cluster
 from jaxecon.covariance.hac import HAC
 from jaxecon.covariance.independent import Independent
+from jaxecon.covariance.sandwich import CovarianceEstimator
 from jaxecon.errors import InputError, Status, choose, warn, whole_number
 from jaxecon.numerics.elementwise import safe_divide
 from jaxecon.random import read_key
 from jaxecon.results.bootstrap import Bootstrap
 from jaxecon.results.display import pytree, static
 from jaxecon.results.fit import Fit
-from jaxecon.rows.blocks import Rows, mean, unblock
+from jaxecon.results.info import Capability, VcovInfo
+from jaxecon.rows.blocks import Rows, mean
+from jaxecon.rows.groups import Groups
 from jaxecon.rows.layout import bucket
+from jaxecon.runtime import platform
 from jaxecon.runtime.compiling import compiled, program_cache
 from jaxecon.runtime.control import is_traced, namespace
 from jaxecon.runtime.replication import collect, replication_key
@@ -39,7 +44,7 @@ def read_reps(reps: Any) -> int:
     return int(reps)
 
 
-def one_way_clusters(state: Any, cluster: Any, wanted: str) -> tuple[Clustered | None, str]:
+def one_way_clusters(state: FitState, cluster: Any, wanted: str) -> tuple[CovarianceEstimator | None, str]:
     """Return the clusters to resample, by default those of the fit's covariance, and a name for them."""
     vcov = state.request.vcov
     if cluster is None and isinstance(vcov, HAC):
@@ -54,7 +59,9 @@ def one_way_clusters(state: Any, cluster: Any, wanted: str) -> tuple[Clustered |
     if len(ids) > 1:
         raise InputError(f"{wanted} resamples one set of clusters. Name it with cluster=.")
     request = dataclasses.replace(state.request, vcov=Cluster(ids[0]))
-    estimator, name = (request if own else request.switched(request.vcov, state.sample)).resolve(state.sample)
+    estimator, name = (request if own else request.switched(request.vcov, state.sample).detached(state.sample)).resolve(
+        state.sample
+    )
     return estimator, name.removeprefix("CR1")
 
 
@@ -63,19 +70,15 @@ def one_way_clusters(state: Any, cluster: Any, wanted: str) -> tuple[Clustered |
 class _Resampler:
     """Draws units, which are rows or clusters, each as likely as its `sizes` says."""
 
-    refit: Any
-    estimator: Any
+    refit: Refit
     sizes: Array
     tickets: Array | None  # a unit for each observation, if they are known and few enough to list
+    inflation: Array  # of the residuals, which are smaller than the errors
     kind: str = static()
 
     def _by_row(self, values: Array) -> Array:
-        shape = self.refit.rows.weights.shape
-        return (
-            values[self.estimator.groupings[0].codes]
-            if isinstance(self.estimator, Clustered)
-            else values.reshape(shape)
-        )
+        clusters = self.refit.estimator.clusters
+        return values.reshape(self.refit.rows.weights.shape) if clusters is None else values[clusters.codes]
 
     def _picks(self, key: Array, count: int) -> Array:
         """Return `count` units, drawn with replacement, two from each random word."""
@@ -102,7 +105,7 @@ class _Resampler:
             return Draw(ones, rows.y * self._by_row(jax.random.rademacher(key, sizes.shape, sizes.dtype)))
         if self.kind == "residual":
             root = jnp.sqrt(rows.weights)
-            errors = rows.y * root - mean(rows._replace(weights=rows.counts), rows.y * root)
+            errors = self.inflation * (rows.y * root - mean(rows._replace(weights=rows.counts), rows.y * root))
             return Draw(ones, safe_divide(self._by_row(errors.ravel()[self._picks(key, len(sizes))]), root))
         if self.kind == "bayesian":
             times = jax.random.exponential(key, sizes.shape, sizes.dtype) * sizes
@@ -118,12 +121,12 @@ class _Resampler:
 
 @compiled()
 def _coefficients(key: Array, resampler: _Resampler) -> Array:
-    return resampler.refit.coefficients(resampler.draw(key), resampler.estimator)
+    return resampler.refit.coefficients(resampler.draw(key))
 
 
 @compiled()
 def _errors(key: Array, resampler: _Resampler) -> Array:
-    return resampler.refit(resampler.draw(key), resampler.estimator)[1]
+    return resampler.refit(resampler.draw(key))[1]
 
 
 @program_cache
@@ -133,14 +136,25 @@ def _staged(one: Callable[..., Array], structure: Any, shapes: tuple[Any, ...]) 
 
 @compiled()
 def _own_errors(resampler: _Resampler) -> Array:
-    return resampler.refit(Draw(jnp.ones_like(resampler.refit.rows.weights)), resampler.estimator)[1]
+    return resampler.refit(Draw(jnp.ones_like(resampler.refit.rows.weights)))[1]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Details:
-    resampler: _Resampler
+    """What makes the draws again, for their standard errors."""
+
+    state: FitState
+    clustered: CovarianceEstimator | None
+    kind: str
     key: Array
     reps: int
+
+    @functools.cached_property
+    def resampler(self) -> _Resampler:
+        return _resampler(self.state, self.kind, self.clustered)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "resampler"}
 
     def run(self, one: Callable[[Array, _Resampler], Array]) -> Any:
         """Return what `one` finds in every draw, as `(..., reps, k)`."""
@@ -149,7 +163,10 @@ class _Details:
             staged = _staged(one, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
             draws = collect(staged, self.key, self.resampler, self.reps)[0]
             return np.moveaxis(draws, 0, -2)
-        size = min(max(_BATCH_ENTRIES // self.resampler.refit.rows.weights.size, 1), 64, self.reps)
+        own = platform.current()
+        size = min(
+            max(own.chunk(_BATCH_ENTRIES) // self.resampler.refit.rows.weights.size, 1), own.most_lanes // 4, self.reps
+        )
         indices = jnp.arange(self.reps + -self.reps % size)  # whole batches, as a remainder would compile again
         draws = lax.map(lambda index: one(replication_key(self.key, index), self.resampler), indices, batch_size=size)
         return jnp.moveaxis(draws[: self.reps], 0, -2)
@@ -173,14 +190,11 @@ def bootstrap(fit: Fit, reps: int = 999, kind: str = "pairs", cluster: Any = Non
     state, reps = fit.state("bootstrap"), read_reps(reps)
     estimator, by = one_way_clusters(state, cluster, "bootstrap")
     _check(fit, kind, estimator is not None)
-    resampler = _resampler(fit, kind, estimator)
-    details = _Details(resampler, read_key(seed), reps)
+    details = _Details(state, estimator, kind, read_key(seed), reps)
 
     xp, samples, coef, status = namespace(details.run(_coefficients), fit.coef, fit.status)
-    samples = xp.where(xp.isnan(coef)[..., None, :] | (status != int(Status.OK))[..., None, None], xp.nan, samples)
-    if kind == "residual":  # residuals are smaller than errors
-        _, nobs, df_resid = namespace(fit.nobs, fit.df_resid)
-        samples = coef + (samples - coef) * xp.sqrt(nobs / df_resid)
+    ended = (status == int(Status.OK)) | (status == int(Status.SEPARATED))
+    samples = xp.where(xp.isnan(coef)[..., None, :] | ~ended[..., None, None], xp.nan, samples)
     present = ~xp.isnan(samples)
     count = present.sum(-2, keepdims=True)
     deviations = xp.where(
@@ -198,13 +212,14 @@ def bootstrap(fit: Fit, reps: int = 999, kind: str = "pairs", cluster: Any = Non
         fit.names,
         fit.info.title,
         fit.info.outcome,
-        name,
+        VcovInfo(name),
+        status=status,
         samples=samples,
         tau=fit.stats.get("tau"),
         process=coef.ndim > 1,
     )
     notes = ["The intervals are percentile intervals."]
-    if xp is np and (failed := int(np.max(result.failed))):
+    if not is_traced(samples) and (failed := int(np.max(result.failed))):
         notes.append(
             f"{failed:,} of {reps:,} bootstrap draws gave no estimate of some coefficient, and are left out for it."
         )
@@ -215,50 +230,41 @@ def bootstrap(fit: Fit, reps: int = 999, kind: str = "pairs", cluster: Any = Non
 def _check(fit: Fit, kind: str, clustered: bool) -> None:
     if kind == "cluster" and not clustered:
         raise InputError("kind='cluster' needs cluster=, or a fit with a clustered covariance.")
-    if kind in ("residual", "wild") and fit.info.family != "least squares":
-        raise InputError(f"kind={kind!r} applies to least squares, not to this model ({fit.info.title}).")
+    if kind in ("residual", "wild"):
+        fit.require(Capability.LEAST_SQUARES, f"kind={kind!r}")
     if kind == "residual" and clustered:
         raise InputError("kind='residual' treats errors as independent. With clusters use 'wild' or 'cluster'.")
-    if kind in ("residual", "wild") and not clustered and "freq_weights" in fit.info.weighting:
+    if kind in ("residual", "wild") and not clustered and "freq_weights" in fit.info.weights:
         raise InputError(
             f"kind={kind!r} needs a residual for each observation. Repeat the rows instead of using freq_weights."
         )
-    if not is_traced(fit) and not np.all(fit.converged):
-        raise InputError(
-            f"bootstrap needs a fit that converged, but its status is {Status(int(np.max(fit.status))).name}."
-        )
+    if not is_traced(fit) and (failed := set(np.ravel(fit.status).tolist()) - {Status.OK, Status.SEPARATED}):
+        raise InputError(f"bootstrap needs a fit that converged, but its status is {Status(max(failed)).name}.")
+    if not is_traced(fit) and np.isnan(fit.coef).all():
+        raise InputError("bootstrap needs a fit that has an estimate, and separation has left this one none.")
 
 
-def _resampler(fit: Fit, kind: str, estimator: Any) -> _Resampler:
-    state, refit = fit._state, refitter(fit)
-    rows = refit.rows
-    if fit.info.family == "quantile":
-        estimator = jax.tree.map(lambda codes: unblock(codes, rows.weights.size)[None], estimator)
-    elif len(rows.weights) == 1 and not is_traced(refit) and state.sample.codings:
-        # Padding is cheap in one fit and dear in a thousand.
-        length = bucket(int(np.flatnonzero(rows.weights)[-1]) + 1, 4)
-        rows, estimator = jax.tree.map(lambda leaf: np.asarray(leaf)[..., :length], (rows, estimator))
-        refit = dataclasses.replace(refit, rows=rows)
-    frequent = estimator is None and "freq_weights" in state.sample.vectors
-    sizes = _unit_sizes(rows, estimator)
+def _resampler(state: FitState, kind: str, clustered: CovarianceEstimator | None) -> _Resampler:
+    classical = kind == "residual" and state.applied.estimator.is_classical
+    refit = state.refit(clustered or Independent("classical" if classical else "HC1"))
+    sizes = unit_sizes(refit.rows, refit.estimator.clusters)
     tickets: Any = None
     if not is_traced(sizes) and sizes.sum() <= 20 * len(sizes):
-        tickets = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes.astype(int))
+        tickets = np.repeat(np.arange(len(sizes), dtype=np.int32), np.asarray(sizes, int))
         tickets = np.pad(tickets, (0, bucket(len(tickets), 4) - len(tickets)))
-    if frequent and (kind == "bayesian" or tickets is None):
+    if clustered is None and "freq_weights" in state.sample.vectors and (kind == "bayesian" or tickets is None):
         kind = "bayesian by frequency" if kind == "bayesian" else "by frequency"
-    if estimator is None:
-        robust = kind != "residual" or state.request.vcov != "classical"
-        estimator = Independent("HC1" if robust else "classical")
-    resampler = _Resampler(refit, estimator, sizes, tickets, "pairs" if kind == "cluster" else kind)
+    xp, nobs, rank = namespace(sizes.sum(), state.optimum.rank if kind == "residual" else 0)
+    inflation = xp.sqrt(nobs / xp.maximum(nobs - rank, 1))
+    resampler = _Resampler(refit, sizes, tickets, inflation, "pairs" if kind == "cluster" else kind)
     return resampler if is_traced(resampler) else jax.device_put(resampler)
 
 
-def _unit_sizes(rows: Rows, estimator: Clustered | None) -> Any:
+def unit_sizes(rows: Rows, clusters: Groups | None) -> Any:
     """Return how many observations each row stands for, or one for each cluster that has any."""
-    xp, counts, estimator = namespace(rows.counts, estimator)
-    if estimator is None:
+    xp, counts, codes = namespace(rows.counts, clusters and clusters.codes)
+    if clusters is None:
         return counts.ravel()
-    codes, size = estimator.groupings[0].codes.ravel(), estimator.groupings[0].size
-    totals = np.bincount(codes, counts.ravel(), size) if xp is np else jnp.bincount(codes, counts.ravel(), length=size)
-    return (totals > 0).astype(counts.dtype)
+    if xp is np:
+        return (np.bincount(codes.ravel(), counts.ravel(), clusters.size) > 0).astype(counts.dtype)
+    return (jnp.bincount(codes.ravel(), counts.ravel(), length=clusters.size) > 0).astype(counts.dtype)

@@ -1,4 +1,4 @@
-"""Wald, likelihood-ratio and score tests, and the delta method."""
+"""Wald tests and the delta method."""
 
 import contextlib
 import functools
@@ -12,20 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxecon.core.delta import estimates, over_batch, propagate, require_fit
-from jaxecon.custom.nonlinear import linearized
-from jaxecon.custom.rowwise import RowwiseScorer, rowwise_objective
+from jaxecon.core.delta import degrees_of_freedom, estimates, needs_clusters, over_batch, propagate
 from jaxecon.data.restrictions import read_restrictions, whole_terms
 from jaxecon.errors import InputError, Status, listing
-from jaxecon.index.loss import IndexScorer
-from jaxecon.numerics.distributions import chi2_tail
 from jaxecon.numerics.factorizations import qr_factor, solve_upper
-from jaxecon.numerics.linalg import inverse, mahalanobis
+from jaxecon.numerics.linalg import mahalanobis
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit
 from jaxecon.results.test import Test
-from jaxecon.rows.blocks import Rows, sum_rows
-from jaxecon.rows.passes import row_compiled
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import is_traced, namespace
 from jaxecon.runtime.precision import real, tolerance
@@ -110,12 +104,22 @@ def wald(fit: Fit | Estimates, restrictions: Any) -> Test:
         jacobian = jacobian if tested is None else jacobian * tested[:, None]
         excess = xp.where(jacobian == 0, 0, jacobian * coef).sum(1) - target
     tested = np.ones(len(jacobian), bool) if tested is None else tested
-    loading, inner, df = propagate(fit, jacobian)
+    loading, inner, _ = propagate(fit, jacobian)
     stat = _wald_statistic(excess, jacobian, loading, inner, tested, getattr(fit, "stats", {}).get("noise"))
     if not is_traced(stat) and np.isnan(stat):
         _explain_undefined(fit, np.asarray(jacobian), np.asarray(tested))
-    xp, stat, df, count = namespace(stat, df, tested.sum())
-    return Test(stat, count, "Wald test") if df is None else Test(stat / count, (count, df.min()), "Wald test")
+    if fit.df is None:
+        return Test(*namespace(stat, tested.sum())[1:], "Wald test")
+    if len(jacobian) == 1 or not fit.vcov_info.own_df:
+        df, factor = degrees_of_freedom(fit, jacobian[:1], loading[:1])[0], 1.0
+    elif (freedom := fit.freedom()) is None:
+        raise needs_clusters()
+    else:
+        df, factor = freedom().joint(loading, tested)
+    _, stat, df, factor, count = namespace(stat, df, factor, tested.sum())
+    if not is_traced(stat, factor) and np.isnan(factor):
+        raise InputError(f"The clusters carry too little information to test {count} restrictions jointly under CR2.")
+    return Test(stat * factor / count, (count, df), "Wald test")
 
 
 def _terms_of(result: Fit | Estimates, names: tuple[str, ...]) -> tuple[str, ...]:
@@ -127,7 +131,7 @@ def _terms_of(result: Fit | Estimates, names: tuple[str, ...]) -> tuple[str, ...
 
 def _not_dropped(result: Fit | Estimates) -> Any:
     """Mark the coefficients that a test of their term counts: all but those dropped as collinear."""
-    xp, coef, status = namespace(result.coef, getattr(result, "status", Status.SEPARATED))
+    xp, coef, status = namespace(result.coef, result.status if isinstance(result, Fit) else Status.SEPARATED)
     return ~xp.isnan(coef) | (status != int(Status.OK))
 
 
@@ -161,151 +165,3 @@ def _explain_undefined(fit: Fit | Estimates, jacobian: np.ndarray, tested: np.nd
             "The restrictions are rank-deficient under this covariance: some are redundant or fixed by constraints, "
             "they are not finite at the estimate, or there are more of them than clusters."
         )
-
-
-def _nested(restricted: Fit, full: Fit, test: str) -> tuple[Any, Any]:
-    """Return the number of restrictions, and whether the two fits can be compared."""
-    for fit in (restricted, full):
-        require_fit(fit, test)
-        if not hasattr(fit, "loglik"):
-            raise InputError(
-                f"{test} needs a likelihood, which this model ({fit.info.title}) does not have. Use je.wald."
-            )
-    if restricted.info.family != full.info.family:
-        raise InputError(f"{test} cannot compare {restricted.info.title} with {full.info.title}.")
-    xp, first, second = namespace(*((f.nobs, f.stats["n_params"], f.status) for f in (restricted, full)))
-    df, same = second[1] - first[1], first[0] == second[0]
-    if restricted._state is not None and full._state is not None:
-        same = same & _same_rows(restricted._state, full._state)
-    if not is_traced(same) and not np.all(same):
-        raise InputError(
-            f"{test} needs two fits of the same outcome on the same rows with the same weights; these have "
-            f"{np.max(first[0])} and {np.max(second[0])} observations. Drop rows with missing values beforehand."
-        )
-    if xp is np and np.any(df <= 0):
-        raise InputError(f"{test} takes the restricted fit first, and it must have fewer free parameters.")
-    ended = [(status == int(Status.OK)) | (status == int(Status.SEPARATED)) for status in (first[2], second[2])]
-    if xp is np and np.ndim(df) == 0 and not all(ended):
-        raise InputError(f"{test} needs two fits that converged.")
-    return df, same & (df > 0) & ended[0] & ended[1]
-
-
-def _same_rows(first: Any, second: Any) -> Any:
-    samples = first.sample, second.sample
-    if samples[0].n != samples[1].n:
-        return False
-    masks = [sample.kept for sample in samples if sample.kept is not None]
-    if len(masks) == 2 and len(masks[0]) == len(masks[1]) and not np.array_equal(*masks):
-        return False
-
-    def identity(state: Any) -> list[Any]:
-        vectors = [state.sample.vectors.get(name, np.ones(state.sample.n)) for name in ("weights", "freq_weights")]
-        return [*vectors, getattr(state.sample.y, "codes", state.sample.y)]
-
-    pairs = [(a, b) for a, b in zip(identity(first), identity(second), strict=True) if a is not None and b is not None]
-    xp, pairs = namespace(pairs)
-    return xp.all(xp.stack([xp.all(a == b) for a, b in pairs]))
-
-
-def _refuse_pseudo_likelihood(fit: Fit, test: str) -> None:
-    if fit.info.family == "likelihood" and "weights" in fit.info.weighting.split():
-        raise InputError(f"{test} is not valid under sampling weights. Use je.wald.")
-    if not fit.info.vcov_name.startswith(("classical", "expected", "outer")):
-        raise InputError(
-            f"{test} assumes the likelihood is right, but the fit's covariance is {fit.info.vcov_name}. "
-            "Use je.wald, or compare fits with vcov='classical'."
-        )
-
-
-def lr_test(restricted: Fit, full: Fit) -> Test:
-    """Compare two nested fits on the same rows: `2 (loglik of full - loglik of restricted)` is chi-square.
-
-    If only the full model has a dispersion `alpha`, it is an equal mixture of that and one with a degree less.
-
-    >>> mroz = je.datasets.mroz()
-    >>> je.lr_test(je.logit("lfp ~ k5", mroz), je.logit("lfp ~ k5 + age + wc", mroz)).df.item()
-    2
-    """
-    df, comparable = _nested(restricted, full, "lr_test")
-    _refuse_pseudo_likelihood(full, "lr_test")
-    xp, low, high, comparable = namespace(restricted.loglik, full.loglik, comparable)
-    nested = high - low >= -tolerance(1e-9) * (1 + xp.abs(low))
-    if xp is np and np.ndim(nested) == 0 and not nested:
-        raise InputError("The restricted fit has the higher likelihood, so the models are not nested.")
-    stat = xp.where(comparable & nested, xp.maximum(2 * (high - low), 0), xp.nan)
-    if "at_boundary" not in full.stats or "at_boundary" in restricted.stats:
-        return Test(stat, df, "Likelihood-ratio test")
-    # Under the null the dispersion is estimated at zero half of the time (Self and Liang).
-    inside = xp.where(df > 1, chi2_tail(stat, xp.maximum(df - 1, 1)), 0)
-    pvalue = xp.where(stat <= tolerance(1e-12) * xp.abs(low), 1, (inside + chi2_tail(stat, df)) / 2)
-    return Test(stat, df, "Likelihood-ratio test, with alpha = 0 on its boundary", pvalue, "chibar2")
-
-
-def score_test(restricted: Fit, full: Fit) -> Test:
-    """Test a restriction by the full model's score and observed information at the restricted estimate.
-
-    The full model must reproduce the restricted one: by its columns for a regression, and by coefficient names,
-    the absent ones being zero, for `nls` and `mle`.
-
-    >>> mroz = je.datasets.mroz()
-    >>> test = je.score_test(je.logit("lfp ~ k5", mroz), je.logit("lfp ~ k5 + age + wc", mroz))
-    """
-    df, comparable = _nested(restricted, full, "score_test")
-    _refuse_pseudo_likelihood(full, "score_test")
-    small, large = restricted.state("score_test"), full.state("score_test")
-    if full.info.structure is not None:
-        point = _by_name(restricted, full)
-    else:
-        if restricted.info.predictor.model != full.info.predictor.model:
-            raise InputError(f"score_test cannot compare {restricted.info.title} with {full.info.title}.")
-        same_shape = small.rows.weights.shape == large.rows.weights.shape
-        rows = small.rows if same_shape else _on_layout(small.rows, small.sample.layout, large.sample.layout)
-        point = _reproduce(small.optimum.scorer, rows, large.optimum.scorer, large.rows, large.optimum.keep)
-    least_squares = full.info.family == "least squares"
-    scorer, rows = large.optimum.scorer, large.rows
-    if large.problem is not None and least_squares:
-        rows = linearized(large.problem, point, rows._replace(X=large.sample.designs, y=large.response))
-        point = scorer.theta
-    stat, value = _score_statistic(scorer, rows, large.optimum.keep, point, least_squares)
-    xp, stat, value, target, comparable = namespace(stat, value, restricted.objective, comparable)
-    nested = xp.abs(value - target) <= tolerance(1e-7) * xp.abs(target)
-    if xp is np and not nested:
-        raise InputError("The full model cannot reproduce the restricted fit, so the models are not nested.")
-    return Test(xp.where(comparable & nested, stat, xp.nan), df, "Score test")
-
-
-def _by_name(restricted: Fit, full: Fit) -> Any:
-    if stray := set(restricted.names) - set(full.names):
-        raise InputError(f"The full model has no coefficient {listing(sorted(stray))}, so the models are not nested.")
-    placing = np.array([[name == other for other in restricted.names] for name in full.names], real())
-    return placing @ restricted.coef
-
-
-def _on_layout(rows: Rows, old: Any, new: Any) -> Rows:
-    return jax.tree.map(lambda leaf: new.pack(old.unpack(leaf), leaf.dtype), rows)
-
-
-@compiled()
-def _reproduce(small: IndexScorer, small_rows: Rows, large: IndexScorer, rows: Rows, keep: Array) -> Array:
-    """Return the full model's working coefficients that give the restricted fit's margins."""
-
-    def term(block: Rows) -> tuple[Array, Array]:
-        view = large.loss.view(block)
-        wanted = small.loss.margins(small.loss.view(block.extra).at(small.theta), block.extra)
-        shortfall = (wanted - large.loss.margins(view.at(large.theta), block)) * block.weights
-        design = large.loss.margin_design(block) if large.loss.basis is None else view.dense()
-        return jnp.einsum("cpn,cqn->pq", design * block.weights, design), jnp.einsum("cpn,cn->p", design, shortfall)
-
-    moments, target = sum_rows(term, rows._replace(extra=small_rows))
-    return large.theta + inverse(moments, keep) @ target
-
-
-@row_compiled("least_squares")
-def _score_statistic(scorer: Any, rows: Rows, keep: Array, point: Array, least_squares: bool) -> tuple[Array, Array]:
-    """Return the statistic, and the full model's objective at the point."""
-    rowwise = isinstance(scorer, RowwiseScorer)
-    objective = rowwise_objective(scorer.loss, rows, True) if rowwise else scorer.loss.objective(rows)
-    value, gradient, hessian, _ = objective.newton(point)
-    value += 0 if rowwise else scorer.loss.model.summed_constant(rows)
-    stat = mahalanobis(gradient, hessian, keep)
-    return (stat * rows.counts.sum() / (2 * value), 2 * value) if least_squares else (stat, value)

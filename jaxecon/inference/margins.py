@@ -18,8 +18,7 @@ from jaxecon.index.responses import Points
 from jaxecon.index.scenarios import Scenarios, Setting, Strata, pack_columns
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit
-from jaxecon.rows.layout import Layout
-from jaxecon.runtime.control import namespace, pvary, select, unvmap_any
+from jaxecon.runtime.control import is_traced, namespace, pvary, select, unvmap_any
 
 _TITLES = {
     "dydx": "marginal effects",
@@ -70,7 +69,9 @@ def margins(
     ('k5', 'age', 'wc[T.yes]')
     """
     choose("kind", kind, _TITLES)
-    predictor, scenarios = fit._predictor("margins"), Scenarios(fit)
+    fit.predictor("margins")
+    scenarios = Scenarios(fit)
+    predictor = scenarios.predictor
     choose("predict", predict, [name for name in predictor.model.kinds if name != "probability"])
     contrasts, notes = _contrasts(scenarios, variables, kind)
     at_mean = isinstance(at, str) and at == "mean"
@@ -90,7 +91,7 @@ def margins(
         for group in job.groups.labels
         for outcome in (outcomes if len(outcomes) == values.shape[-1] else map(str, range(values.shape[-1])))
     )
-    if xp is np and int(fit.status) == Status.OK and np.isnan(values[~lost]).any():
+    if not is_traced(values) and int(fit.status) == Status.OK and np.isnan(values[~lost]).any():
         cause = "it takes the log of predictions that are not all positive" if target.logged else "a term is not finite"
         raise InputError(f"kind={kind!r} is undefined here: {cause}.")
     warn_if_undetermined(fit, lost, "Some effects")
@@ -158,7 +159,7 @@ class _Job:
 
     def _in_sample(self, scenarios: Scenarios, setting: Setting, function: Any, *more: Any) -> Iterator[Any]:
         """Yield one effect at a time, so that memory does not grow with their number."""
-        layout, points = self.fit.info.predictor.sample_points(self.fit, {})
+        layout, points = scenarios.predictor.sample_points(self.fit, {})
         codes = None if self.groups.codes is None else layout.pack(self.groups.codes, np.int32)
         points, variable = (
             points._replace(weights=layout.pack(scenarios.weights), groups=codes),
@@ -195,8 +196,7 @@ class _Job:
 
     def _at_means_of(self, scenarios: Scenarios, weights: Any) -> list[Average]:
         center = scenarios.at_means([{}], weights)
-        layout: Layout
-        layout, points = self.fit.info.predictor.points_at_means(scenarios, center, weights, {})
+        layout, points = scenarios.predictor.points_at_means(scenarios, center, weights, {})
 
         def compute(contrast: _Contrast) -> Average:
             name = contrast.variable

@@ -1,6 +1,6 @@
 """Inference across the taus of a quantile fit."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -8,59 +8,58 @@ import numpy as np
 from jax import Array
 
 from jaxecon.core.delta import require_fit
-from jaxecon.covariance.cluster import Cluster
 from jaxecon.data.names import show_all
 from jaxecon.errors import InputError
 from jaxecon.numerics.linalg import mahalanobis
-from jaxecon.quantiles import covariance as quantile_covariance
-from jaxecon.quantiles import solution as engine
+from jaxecon.quantiles import covariance, solution
+from jaxecon.quantiles.state import QuantileState
 from jaxecon.results.estimates import Estimates
 from jaxecon.results.fit import Fit
+from jaxecon.results.info import Capability
 from jaxecon.results.test import Test
+from jaxecon.rows.groups import Groups
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import is_traced, namespace
 
 MAX_JOINT = 5000
 
 
-def _joint(fit: Fit, wanted: str, density: str | None) -> tuple[Any, Any]:
+def _joint(fit: Fit, wanted: str, density: str | None) -> tuple[QuantileState, Any]:
     """Return the state and the `(taus, p, taus, p)` covariance of the working coefficients."""
     require_fit(fit, wanted)
-    if fit.info.family != "quantile" or np.ndim(fit.coef) < 2 or len(fit.coef) < 2:
+    if not fit.can(Capability.QUANTILES) or np.ndim(fit.coef) < 2 or len(fit.coef) < 2:
         raise InputError(f"{wanted} needs a quantile fit of several taus.")
-    state = fit.state(wanted)
+    state = cast(QuantileState, fit.state(wanted))
     if np.size(fit.coef) > MAX_JOINT:
         raise InputError(f"{wanted} takes at most {MAX_JOINT:,} coefficients over all taus, not {np.size(fit.coef):,}.")
-    clustered = isinstance(state.request.vcov, Cluster)
-    hessians = state.hessians("kernel" if clustered else density or state.request.vcov)
-    estimator = state.request.resolve(state.sample)[0] if clustered else None
-    return state, _joint_covariance(state.solved, hessians, state.problem, estimator)
+    estimator, clustered = state.applied.estimator, fit.info.vcov.clustered
+    hessians = state.hessians("kernel" if clustered else density or estimator.kind)
+    return state, _joint_covariance(state.solved, hessians, state.problem, estimator if clustered else None)
 
 
 @compiled()
-def _joint_covariance(solved: engine.Solved, hessians: Array, problem: engine.Problem, estimator: Any) -> Array:
+def _joint_covariance(solved: solution.Solved, hessians: Array, problem: solution.Problem, estimator: Any) -> Array:
     keep, taus = ~problem.program.pinned, solved.tau
-    breads, regular = jax.vmap(quantile_covariance.regular_inverse, (0, None))(hessians, keep)
+    breads, regular = jax.vmap(covariance.regular_inverse, (0, None))(hessians, keep)
     breads = jnp.where(regular[:, None, None], breads, jnp.nan)
     if estimator is None:
         overlap = jnp.minimum(taus, taus[:, None]) - taus * taus[:, None]
         return jnp.einsum("st,spq,tqr->sptr", overlap, breads @ problem.meat, breads)
 
-    def one_way(grouping: Any) -> Array:
-        def influence(one: tuple[engine.Solved, Array]) -> tuple[Array, Array]:
-            scorer, rows = quantile_covariance.score_rows(one[0], problem)
-            return grouping.totals(scorer.scores, keep.shape, rows) @ one[1], grouping.count(rows)
+    def one_way(grouping: Groups, sign: int) -> Array:
+        def influence(one: tuple[solution.Solved, Array]) -> tuple[Array, Array]:
+            scorer, rows = covariance.score_rows(one[0], problem)
+            return grouping.totals(scorer.scores, len(keep), rows)[0] @ one[1], grouping.count(rows)
 
         sums, count = jax.lax.map(influence, (solved, breads))
         return (
-            grouping.sign
+            sign
             * (count[0] / (count[0] - 1) if estimator.kind == "CR1" else 1)
             * jnp.einsum("sgp,tgr->sptr", sums, sums)
         )
 
-    return jnp.stack(
-        [one_way(g) for g in quantile_covariance.on_one_run(estimator, len(problem.counts)).groupings]
-    ).sum(0)
+    groupings = covariance.on_one_run(estimator, len(problem.counts)).groupings
+    return jnp.stack(list(map(one_way, groupings, estimator.signs))).sum(0)
 
 
 def across_taus(fit: Fit) -> Estimates:
@@ -84,7 +83,8 @@ def across_taus(fit: Fit) -> Estimates:
         names,
         fit.info.title,
         fit.info.outcome,
-        fit.info.vcov_name,
+        fit.info.vcov,
+        status=fit.status.max(),
     )
 
 
@@ -105,7 +105,7 @@ def equal_slopes(fit: Fit) -> Test:
             "rows lie near some tau to estimate the density."
         )
     _, count, nobs, df = namespace(count, fit.nobs, fit.df)
-    spare = df[0, 0] if isinstance(state.request.vcov, Cluster) else nobs[0] * len(nobs) - count
+    spare = df[0, 0] if fit.info.vcov.clustered else nobs[0] * len(nobs) - count
     return Test(stat, (count, spare), "Test of equal slopes across quantiles")
 
 
@@ -113,6 +113,6 @@ def equal_slopes(fit: Fit) -> Test:
 def _equal_slopes(theta: Array, joint: Array, keep: Array, status: Array, intercept: bool) -> tuple[Array, Array]:
     # The working coordinates are triangular, so equal slopes in them are equal slopes in the coefficients.
     tested = jnp.tile(keep & (jnp.arange(len(keep)) >= intercept), len(theta) - 1)
-    covariance = jnp.diff(jnp.diff(joint, axis=0), axis=2).reshape(len(tested), -1)
-    stat = mahalanobis(jnp.diff(theta, axis=0).ravel(), covariance, tested) / tested.sum()
+    variance = jnp.diff(jnp.diff(joint, axis=0), axis=2).reshape(len(tested), -1)
+    stat = mahalanobis(jnp.diff(theta, axis=0).ravel(), variance, tested) / tested.sum()
     return jnp.where(status.any(), jnp.nan, stat), tested.sum()

@@ -32,14 +32,12 @@ def rate_ratios(fit: Fit) -> Estimates:
 
 
 def _ratios(fit: Fit, kind: str, family: str) -> Estimates:
-    model = getattr(fit.info.predictor, "model", None)
-    if model is None or kind not in model.log_scales:
+    predictor = fit.info.predictor and fit.info.predictor.regression()
+    if predictor is None or kind not in (model := predictor.model).log_scales:
         raise InputError(
             f"{kind}_ratios applies to {family} models; exp(coef) is no {kind} ratio in this one ({fit.info.title})."
         )
-    sizes = [
-        len(coding.names) * width for coding, width in zip(fit.info.predictor.codings, model.widths(), strict=False)
-    ]
+    sizes = [len(coding.names) * width for coding, width in zip(predictor.codings, model.widths(), strict=False)]
     chosen = np.flatnonzero(np.repeat([scale == kind for scale in model.log_scales], sizes)[model.absorbs_intercept :])
     xp, coef, se = namespace(fit.coef, fit.se)
     ratios = xp.exp(coef[chosen])

@@ -1,7 +1,8 @@
 """Specification tests for linear least squares. With precision weights they apply to the weighted residuals."""
 
+import dataclasses
 import math
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,20 +10,25 @@ import numpy as np
 from jax import Array, lax
 
 from jaxecon.core.delta import require_fit
-from jaxecon.core.optimum import infer
+from jaxecon.core.inference import infer
+from jaxecon.core.optimum import Optimum
+from jaxecon.core.state import FitState
 from jaxecon.covariance.requests import time_order
 from jaxecon.data.matrix import read_matrix
 from jaxecon.data.sample import PerRow
 from jaxecon.errors import InputError, Status, choose, whole_number
-from jaxecon.index.loss import IndexScorer
+from jaxecon.index.objective import IndexScorer
 from jaxecon.linear.least_squares import least_squares
+from jaxecon.linear.state import LinearState
 from jaxecon.numerics.distributions import beta_tail
 from jaxecon.numerics.elementwise import safe_divide
-from jaxecon.numerics.linalg import inverse, mahalanobis
+from jaxecon.numerics.linalg import inverse
 from jaxecon.results.display import derived
 from jaxecon.results.fit import Fit
+from jaxecon.results.info import Capability
 from jaxecon.results.test import Test
-from jaxecon.rows.blocks import Rows, mean, sum_rows, take
+from jaxecon.rows.blocks import Rows, mean, take
+from jaxecon.rows.reduction import sum_rows
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import is_traced, namespace, rarely
 
@@ -30,19 +36,22 @@ MAX_AUXILIARY_COLUMNS = 2000
 
 
 def _residual_inputs(fit: Fit, test: str) -> tuple[IndexScorer, Rows, Array, Array]:
-    require_fit(fit, test)
-    state = fit.state(test)
-    if fit.info.family != "least squares" or not state.sample.codings:
-        raise InputError(f"{test} applies to linear least squares, not to this model ({fit.info.title}).")
+    require_fit(fit, test, Capability.LINEAR_RESIDUALS)
+    state = cast(LinearState, fit.state(test))
     if not is_traced(fit) and np.asarray(fit.stats["noise"]).any():
         raise InputError(f"{test} is undefined for a perfect fit, whose residuals are only rounding.")
-    return state.optimum.scorer, state.rows, fit.status, fit.stats["noise"]
+    return state.scorer, state.rows, fit.status, fit.stats["noise"]
 
 
-def _regression(fit: Fit, test: str) -> tuple[Any, Rows]:
+def _regression(fit: Fit, test: str) -> tuple[FitState, Rows]:
     """Return the state, and rows holding the centered regressors and the residuals."""
     rows = _residual_rows(*_residual_inputs(fit, test))
-    return fit._state, rows
+    return fit.state(test), rows
+
+
+def _has_intercept(fit: Fit) -> bool:
+    """Say whether the first column of the regression that was solved is constant."""
+    return fit.can(Capability.OWN_ROWS) and fit.state("A test").sample.codings[0].intercept
 
 
 @compiled()
@@ -70,7 +79,7 @@ def _variance_regression(rows: Rows, regressors: Array, intercept: bool, product
 def _variance_test(auxiliary: Rows, name: str, studentize: bool = True) -> Test:
     found = least_squares(auxiliary, True)
     xp, stats, rank, status, counts, y = namespace(found.stats, found.rank, found.status, auxiliary.counts, auxiliary.y)
-    if xp is np and rank == 1:
+    if not is_traced(rank) and rank == 1:
         raise InputError(f"The {name} needs a regressor besides the intercept.")
     n, explained = counts.sum(), stats["tss"] - stats["rss"]
     stat = n * explained / stats["tss"] if studentize else explained / (2 * ((counts * y).sum() / n) ** 2)
@@ -89,7 +98,7 @@ def breusch_pagan(fit: Fit, regressors: Any = None, *, studentize: bool = True) 
     sample, design = state.sample, rows.X[0]
     if regressors is not None:
         design = read_matrix(regressors, False, sample.table.subset(sample.used())).regressors.pack(sample.layout)
-    intercept = regressors is None and state.has_intercept()
+    intercept = regressors is None and _has_intercept(fit)
     return _variance_test(_variance_regression(rows, design, intercept, False), "Breusch-Pagan test", studentize)
 
 
@@ -100,7 +109,7 @@ def white(fit: Fit) -> Test:
     2
     """
     state, rows = _regression(fit, "white")
-    intercept = state.has_intercept()
+    intercept = _has_intercept(fit)
     size = math.comb(rows.X[0].shape[1] - intercept + 2, 2)
     if size > MAX_AUXILIARY_COLUMNS or (size >= state.sample.n and "freq_weights" not in state.sample.vectors):
         raise InputError(f"White's test needs {size:,} columns here, which is too many. Use je.breusch_pagan.")
@@ -142,10 +151,11 @@ def breusch_godfrey(fit: Fit, lags: int = 1, *, time: Any = None) -> Test:
     """
     lags = whole_number("lags", lags, 1)
     rows, periods, valid = _in_time_order(fit, time, "breusch_godfrey")
-    if lags > MAX_AUXILIARY_COLUMNS or lags + rows.X[0].shape[1] >= fit._state.sample.n:
-        raise InputError(f"lags={lags} is too many for {fit._state.sample.n} rows.")
+    state = fit.state("breusch_godfrey")
+    if lags > MAX_AUXILIARY_COLUMNS or lags + rows.X[0].shape[1] >= state.sample.n:
+        raise InputError(f"lags={lags} is too many for {state.sample.n} rows.")
     found = least_squares(_with_lagged_residuals(rows, periods, lags), False)
-    xp, stats, rank, own_rank, n, valid = namespace(found.stats, found.rank, fit._state.optimum.rank, fit.nobs, valid)
+    xp, stats, rank, own_rank, n, valid = namespace(found.stats, found.rank, state.optimum.rank, fit.nobs, valid)
     return Test(
         xp.where(valid, n * (1 - stats["rss"] / stats["tss"]), xp.nan),
         rank - own_rank,
@@ -163,7 +173,7 @@ def durbin_watson(fit: Fit, *, time: Any = None, alternative: str = "greater") -
     """
     choose("alternative", alternative, ("greater", "less", "two-sided"))
     rows, periods, valid = _in_time_order(fit, time, "durbin_watson")
-    stat, below = _durbin_watson(rows, periods, fit._state.optimum.keep, valid)
+    stat, below = _durbin_watson(rows, periods, fit.state("durbin_watson").optimum.keep, valid)
     xp, below = namespace(below)
     pvalue = {"greater": below[0], "less": below[1], "two-sided": 2 * xp.minimum(*below)}[alternative]
     return Test(stat, None, f"Durbin-Watson test, alternative: {alternative}", pvalue, "DW")
@@ -200,15 +210,16 @@ def reset(fit: Fit, power: int = 3) -> Test:
     if whole_number("power", power, 2) > 10:
         raise InputError(f"power must be at most 10, not {power}.")
     state, rows = _regression(fit, "reset")
-    if state.transformed:
-        raise InputError(f"reset applies to ols without constraints, not to this model ({fit.info.title}).")
-    auxiliary = _with_powers(rows, state.rows.y, power, state.has_intercept())
-    found = least_squares(auxiliary, state.has_intercept())
-    inferred = infer(state.request.resolve(state.sample)[0], auxiliary, found, 0, True)
-    stat, count = _added_columns(found, inferred.working_covariance, power - 1)
+    fit.require(Capability.OWN_ROWS, "reset")
+    auxiliary = _with_powers(rows, state.rows.y, power, _has_intercept(fit))
+    found = least_squares(auxiliary, _has_intercept(fit))
+    stats = infer(
+        state.applied.estimator, auxiliary, _testing_last(found, state.optimum.stats["rss"], power - 1), 0
+    ).fields["stats"]
+    stat, count = stats["overall"], stats["n_slopes"]
     if not is_traced(count) and int(count) == 0:
         raise InputError("reset is undefined here: the regressors already span the powers of the fitted values.")
-    return Test(stat, (count, inferred.fields["df"][-1]), "RESET test")
+    return Test(stat, (count, stats["overall_df"]), "RESET test")
 
 
 @compiled("power", "intercept")
@@ -221,10 +232,10 @@ def _with_powers(rows: Rows, y: Array, power: int, intercept: bool) -> Rows:
 
 
 @compiled("added")
-def _added_columns(found: Any, covariance: Array, added: int) -> tuple[Array, Array]:
+def _testing_last(found: Optimum, restricted_rss: Array, added: int) -> Optimum:
+    """Make the overall test that of the last columns."""
     tested = found.keep & (jnp.arange(len(found.keep)) >= len(found.keep) - added)
-    stat = mahalanobis(found.theta, covariance, tested) / tested.sum()
-    return jnp.where(found.status == Status.OK, stat, jnp.nan), tested.sum()
+    return dataclasses.replace(found, tested=tested, stats=found.stats | {"tss": restricted_rss})
 
 
 def jarque_bera(fit: Fit) -> Test:
@@ -258,7 +269,7 @@ def vif(fit: Fit) -> Any:
     if not state.sample.codings or state.sample.designs[0].ndim != 3:
         raise InputError(f"vif needs a model with regressors, not this one ({fit.info.title}).")
     sample, intercept = state.sample, state.sample.codings[0].intercept
-    if fit.info.family == "least squares" and state.transformed != "constrained":
+    if fit.can(Capability.OWN_COLUMNS):
         return _inflation_factors(state.rows, state.optimum, intercept)
     # Any outcome will do, and one that is not fitted perfectly keeps to the quick route.
     outcome = sample.layout.pack(np.arange(sample.n) % 3)

@@ -1,6 +1,7 @@
 """The restricted wild bootstrap test, with no refitting (Roodman, MacKinnon, Nielsen and Webb)."""
 
-from typing import Any
+import functools
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -8,22 +9,30 @@ import numpy as np
 from jax import Array, lax
 
 from jaxecon.core.delta import require_fit
+from jaxecon.core.inference import ROUNDING
 from jaxecon.core.optimum import Optimum
 from jaxecon.data.restrictions import read_restrictions
 from jaxecon.errors import InputError, Status, choose
-from jaxecon.inference.bootstrap import one_way_clusters, read_reps
+from jaxecon.index.objective import IndexScorer
+from jaxecon.inference.bootstrap import one_way_clusters, read_reps, unit_sizes
 from jaxecon.random import read_key
 from jaxecon.results.fit import Fit
+from jaxecon.results.info import Capability
 from jaxecon.results.test import Test
-from jaxecon.rows.blocks import Rows, map_rows, unblock
+from jaxecon.rows.blocks import Rows, unblock
+from jaxecon.rows.groups import Groups
+from jaxecon.rows.reduction import map_rows
+from jaxecon.runtime import platform
 from jaxecon.runtime.compiling import compiled
-from jaxecon.runtime.control import is_traced
+from jaxecon.runtime.control import is_traced, namespace
+from jaxecon.runtime.precision import tolerance
 
 _VALUES = {
     "rademacher": np.array([1.0, -1.0]),
     "webb": np.sqrt([1, 0.5, 1.5, 1, 0.5, 1.5]) * np.repeat([1, -1], 3),
 }
 _CHUNK_ENTRIES = 2**16
+_FEW = 5  # clusters, with which the least p-value of Rademacher's weights is 1/16
 
 
 def wild_test(
@@ -32,57 +41,63 @@ def wild_test(
     reps: int = 9999,
     seed: Any = 0,
     *,
-    weights: str = "rademacher",
+    weights: str | None = None,
     cluster: Any = None,
 ) -> Test:
     """Test one linear restriction in least squares by the wild bootstrap, imposing the null.
 
     Clusters are the fit's, or `cluster`; without either each row is its own. The statistic is the CR1 or HC1 t.
-    `weights` is `"rademacher"` or `"webb"`. If there are at most `reps` patterns of them, all are used.
+    `weights` is `"rademacher"` or `"webb"`. By default it is Webb's with five clusters or fewer, where Rademacher's
+    cannot reject at 5%. If there are at most `reps` patterns of them, all are used.
 
     >>> fit = je.ols("lwg ~ inc", je.datasets.mroz(), vcov=je.Cluster("k618"))
     >>> float(je.wild_test(fit, "inc = 0").pvalue) * 2**9 % 1
     0.0
     """
-    require_fit(fit, "wild_test")
-    choose("weights", weights, _VALUES)
+    require_fit(fit, "wild_test", Capability.LINEAR_RESIDUALS)
     state = fit.state("wild_test")
-    if fit.info.family != "least squares" or not state.sample.codings:
-        raise InputError(f"wild_test applies to linear least squares, not to this model ({fit.info.title}).")
     R, r = read_restrictions(restriction, fit.names)
     if len(R) != 1:
         raise InputError(f"wild_test takes one restriction, not {len(R)}.")
     estimator, by = one_way_clusters(state, cluster, "wild_test")
-    if estimator is None and "freq_weights" in fit.info.weighting:
+    if estimator is None and "freq_weights" in fit.info.weights:
         raise InputError(
             "wild_test needs a residual for each observation. Repeat the rows instead of using freq_weights."
         )
-    grouping = None if estimator is None else estimator.groupings[0]
-    stat, pvalue = _wild(state.rows, state.optimum, grouping, R[0], r[0], read_key(seed), read_reps(reps), weights)
+    groups = None if estimator is None else estimator.clusters
+    test = functools.partial(_wild, state.rows, state.optimum, groups, R[0], r[0], read_key(seed), read_reps(reps))
+    if weights is None and not is_traced(few := namespace(unit_sizes(state.rows, groups))[1].sum() <= _FEW):
+        weights = "webb" if few else "rademacher"
+    if weights is None:
+        stat, pvalue = lax.cond(few, lambda: test("webb"), lambda: test("rademacher"))
+    else:
+        stat, pvalue = test(choose("weights", weights, _VALUES))
     if not is_traced(stat) and np.isnan(stat):
         raise InputError(
-            "wild_test is undefined here: the restriction is on a dropped or fixed coefficient, or the fit is perfect."
+            "wild_test is undefined here: the restriction is on a dropped or fixed coefficient, the fit is perfect, "
+            "or the clustered standard error is zero."
         )
-    return Test(stat, None, f"Wild bootstrap test{by}, {weights.capitalize()} weights", pvalue, "t")
+    kind = "" if weights is None else f", {weights.capitalize()} weights"
+    return Test(stat, None, f"Wild bootstrap test{by}{kind}", pvalue, "t")
 
 
 @compiled("reps", "weights")
 def _wild(
-    rows: Rows, optimum: Optimum, grouping: Any, R: Array, r: Array, key: Array, reps: int, weights: str
+    rows: Rows, optimum: Optimum, groups: Groups | None, R: Array, r: Array, key: Array, reps: int, weights: str
 ) -> tuple[Array, Array]:
     contrast, excess = R @ optimum.to_coef, R @ optimum.coef - r
     direction = optimum.bread @ contrast
     restricted = optimum.theta - direction * excess / (contrast @ direction)
 
     def by_row(block: Rows) -> Array:
-        design = optimum.scorer.loss.view(block).designs[0]
+        design = cast(IndexScorer, optimum.scorer).loss.view(block).designs[0]
         resid = block.less_offset().y - restricted @ design
         return (
             jnp.concatenate([design * resid, design * (direction @ design), jnp.ones_like(design[:1])]) * block.weights
         )
 
     size = len(direction)
-    sums = unblock(map_rows(by_row, rows)).T if grouping is None else grouping.totals(by_row, (2 * size + 1,), rows)
+    sums = unblock(map_rows(by_row, rows)).T if groups is None else groups.totals(by_row, 2 * size + 1, rows)[0]
     scores, reach, present = sums[:, :size], sums[:, size:-1] @ optimum.bread, sums[:, -1] > 0
     own = scores @ direction
 
@@ -97,7 +112,7 @@ def _wild(
     exhaustive = patterns < reps + 0.5
     total = jnp.where(exhaustive, len(values) ** jnp.where(exhaustive, count, 0), reps)
     place = len(values) ** jnp.where(exhaustive, jnp.maximum(jnp.cumsum(present) - 1, 0), 0).astype(jnp.int32)
-    chunk = max(_CHUNK_ENTRIES // len(own) // 32, 1) * 32
+    chunk = max(platform.current().chunk(_CHUNK_ENTRIES) // len(own) // 32, 1) * 32
     chunk = min(chunk, -(-reps // 32) * 32)
 
     def exceedances(number: Array, so_far: Array) -> Array:
@@ -118,6 +133,7 @@ def _wild(
         | optimum.stats["noise"].any()
         | (optimum.status != Status.OK)
         | ~jnp.isfinite(stat)
+        | (jnp.square(own.sum() / observed) <= tolerance(ROUNDING) * direction @ contrast * optimum.stats["rss"] / n)
     )
     return jnp.where(undefined, jnp.nan, stat), jnp.where(undefined, jnp.nan, exceeding / total)
 

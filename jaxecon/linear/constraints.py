@@ -57,7 +57,7 @@ def _substitute(rows: Rows, free: Array, shift: Array) -> Rows:
 def _restore(rows: Rows, reduced: Optimum, free: Array, shift: Array, intercept: bool, nested: bool) -> Optimum:
     stats = gaussian_stats(rows, reduced.stats["rss"], Spread.of(rows).tss(intercept), reduced.rank, intercept)
     # That all slopes are zero can be tested only if the constraints allow it.
-    assert reduced.slopes is not None
+    assert reduced.tested is not None
     return dataclasses.replace(
         reduced,
         coef=free @ reduced.coef + shift,
@@ -66,5 +66,5 @@ def _restore(rows: Rows, reduced: Optimum, free: Array, shift: Array, intercept:
         collinear=((free != 0) & reduced.collinear).any(1),
         unbounded=jnp.zeros(len(free), bool),
         stats=stats | {"noise": jnp.abs(free) @ reduced.stats["noise"]},
-        slopes=reduced.slopes & nested & ~shift.any(),
+        tested=reduced.tested & nested & ~shift.any(),
     )

@@ -9,8 +9,9 @@ from jax import Array, lax
 from jaxecon.core.optimum import Optimum
 from jaxecon.data.sample import is_valid
 from jaxecon.errors import Status
-from jaxecon.index.loss import IndexLoss, IndexScorer
+from jaxecon.index.loss import IndexLoss
 from jaxecon.index.model import Model
+from jaxecon.index.objective import IndexObjective, IndexScorer
 from jaxecon.losses import squared
 from jaxecon.numerics.compensated import exact_dot, exact_sum
 from jaxecon.numerics.elementwise import safe_divide
@@ -18,12 +19,12 @@ from jaxecon.numerics.linalg import gram, inflation, inverse, mask_to_identity
 from jaxecon.numerics.logarithm import log
 from jaxecon.numerics.normal import LOG_ROOT_2PI
 from jaxecon.rows.basis import Basis
-from jaxecon.rows.blocks import Rows, map_rows, mean, repeated_sum, sum_rows
-from jaxecon.rows.passes import row_compiled
+from jaxecon.rows.blocks import Rows, mean
+from jaxecon.rows.reduction import map_rows, stepwise, sum_rows
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import is_traced, pvary, rarely, while_loop
 from jaxecon.runtime.derivatives import frozen, with_tangents_of
-from jaxecon.runtime.precision import epsilon, tolerance
+from jaxecon.runtime.precision import epsilon, real, tolerance
 from jaxecon.solvers.smooth.minimize import attach_derivatives
 
 _MAX_REFINEMENTS = 6
@@ -33,7 +34,7 @@ _MAX_REFINEMENTS = 6
 class Linear(Model):
     """Half the squared error, so that the Hessian is `X'WX`."""
 
-    linear_kinds = Model.kinds
+    quadratic, linear_kinds = True, Model.kinds
 
     def loss(self, margins: Array, y: Array) -> Array:
         return squared(margins[0], y) / 2
@@ -41,11 +42,19 @@ class Linear(Model):
     def start(self, rows: Rows) -> tuple[Array, ...]:
         return (mean(rows, rows.y),)
 
-    def unit(self, rows: Rows) -> Array:
+    def curvature_scale(self, rows: Rows) -> Array:
         return jnp.vdot(rows.weights * rows.y, rows.y)
 
     def predict(self, kind: str, indices: Array, coef: Array, setting: Any) -> Array:
         return indices[0]
+
+    def expected_curvature(self, margins: Array, y: Array) -> Array:
+        return jnp.ones_like(margins)[None]
+
+
+def linear_scorer(size: int) -> IndexScorer:
+    """Return the scorer of rows that hold regressors and residuals."""
+    return IndexScorer(IndexLoss(Linear(), (None,)), jnp.zeros(size, real()))
 
 
 class Spread(NamedTuple):
@@ -57,6 +66,7 @@ class Spread(NamedTuple):
     size: Array  # those of the outcome, which sets the scale of rounding
 
     @staticmethod
+    @compiled()
     def of(rows: Rows) -> "Spread":
         def squares(values: Array) -> Array:
             return jnp.vdot(rows.weights * values, values)
@@ -92,26 +102,36 @@ def solve(rows: Rows) -> tuple[Solution, Array]:
     return rarely(doubtful, _by_qr, rows, solution), valid
 
 
-@row_compiled()
+def _normal_equations(block: Rows, loss: IndexLoss, level: Array | float) -> tuple[Array, Array]:
+    design = loss.view(block).designs[0]
+    return gram(design, block.weights), design @ (block.weights * (block.less_offset().y - level * design[0]))
+
+
+def _residual_moments(block: Rows, loss: IndexLoss, level: Array, theta: Array) -> tuple[Array, Array]:
+    design = loss.view(block).designs[0]
+    residual = block.less_offset().y - level * design[0] - theta @ design
+    return design @ (block.weights * residual), (block.weights * residual) @ residual
+
+
+@compiled()
+def _solved(hessian: Array, moments: Array, keep: Array | None) -> tuple[Array, Array]:
+    return (bread := inverse(hessian, keep)), bread @ moments
+
+
+@stepwise()
 def _by_cholesky(rows: Rows) -> tuple[Solution, Array, Array]:
-    loss = IndexLoss.centered_on(Linear(), rows)
-    total = repeated_sum(lambda block: loss.view(block).designs[0], rows)
-    spread = Spread.of(rows)
-    level = spread.level
+    """Also say whether the input was valid, and whether the solution is in doubt."""
+    loss, spread = IndexLoss.centered_on(Linear(), rows), Spread.of(rows)
+    hessian, moments = sum_rows(_normal_equations, rows, loss, spread.level)
+    bread, theta = _solved(hessian, moments, None)
+    moments, rss = sum_rows(_residual_moments, rows, loss, spread.level, theta)
+    return _refined(rows, Solution(loss, theta, theta, hessian, rss, spread), bread, moments)
 
-    def residual_moments(design: Array, block: Rows, theta: Array) -> tuple[Array, Array]:
-        residual = block.less_offset().y - level * design[0] - theta @ design
-        return design @ (block.weights * residual), (block.weights * residual) @ residual
 
-    def normal_equations(design: Array, block: Rows) -> tuple[Array, Array]:
-        return gram(design, block.weights), design @ (block.weights * (block.less_offset().y - level * design[0]))
-
-    hessian, moments = total(normal_equations)
-    bread = inverse(hessian)
-    theta = bread @ moments
-    moments, rss = total(lambda design, block: residual_moments(design, block, theta))
-    theta = (theta + bread @ moments).at[0].add(level)
-
+@compiled()
+def _refined(rows: Rows, rough: Solution, bread: Array, moments: Array) -> tuple[Solution, Array, Array]:
+    loss, theta, _, hessian, rss, spread = rough
+    theta = (theta + bread @ moments).at[0].add(spread.level)
     # Each test asks whether cancellation could cost over two digits: among the columns, in the residuals,
     # or, with a looser bound, in centering.
     center = 0 if loss.centers[0] is None else loss.centers[0]
@@ -123,17 +143,20 @@ def _by_cholesky(rows: Rows) -> tuple[Solution, Array, Array]:
     return Solution(loss, theta, loss.to_raw(rows) @ theta, hessian, rss, spread), valid, valid & ~accurate
 
 
-@row_compiled()
+@stepwise()
 def _by_qr(rows: Rows) -> Solution:
-    size = rows.X[0].shape[1]
-    loss = IndexLoss.orthonormal_on(Linear(), rows._replace(extra=rows.weights[:, None]), jnp.ones(size, bool))
+    loss = _orthonormal(rows)
+    return _refined_exactly(rows, loss, *sum_rows(_normal_equations, rows, loss, 0.0))
+
+
+@compiled()
+def _orthonormal(rows: Rows) -> IndexLoss:
+    return IndexLoss.orthonormal_on(Linear(), rows, rows.weights[:, None], jnp.ones(rows.X[0].shape[1], bool))
+
+
+@compiled()
+def _refined_exactly(rows: Rows, loss: IndexLoss, hessian: Array, moments: Array) -> Solution:
     keep, to_raw = loss.keep(rows), loss.to_raw(rows)
-
-    def normal_equations(block: Rows) -> tuple[Array, Array]:
-        design = loss.view(block).designs[0]
-        return gram(design, block.weights), design @ (block.weights * block.less_offset().y)
-
-    hessian, moments = sum_rows(normal_equations, rows)
     bread = inverse(hessian, keep)
 
     def refine(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
@@ -176,7 +199,7 @@ def summarize(rows: Rows, solution: Solution, valid: Array, intercept: bool) -> 
     loss = solution.loss
     keep, to_raw = loss.keep(rows), loss.to_raw(rows)
     theta, half_rss, bread = attach_derivatives(
-        IndexLoss.objective, solution.theta, solution.rss / 2, solution.hessian, keep, loss, rows
+        IndexObjective.of, solution.theta, solution.rss / 2, solution.hessian, keep, loss, rows
     )
     rss, rank = 2 * half_rss, keep.sum()
     rounding = _rounding(solution)
@@ -198,7 +221,8 @@ def summarize(rows: Rows, solution: Solution, valid: Array, intercept: bool) -> 
         n_iter=jnp.int32(0),
         stats=stats,
         null=loss.null(rows),
-        slopes=keep & (jnp.arange(len(keep)) >= intercept),
+        tested=keep & (jnp.arange(len(keep)) >= intercept),
+        least_squares=True,
     )
 
 

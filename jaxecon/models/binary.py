@@ -1,7 +1,7 @@
 """Models of a binary outcome."""
 
 import dataclasses
-from typing import Any, ClassVar, Unpack
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,27 @@ from jaxecon.index.model import Model
 from jaxecon.models.common import LikelihoodOptions, set_up
 from jaxecon.numerics.special import INVERSE_LINKS
 from jaxecon.results.fit import Fit
+from jaxecon.results.info import Capability
 from jaxecon.rows.blocks import Rows, mean
 
 
-@dataclasses.dataclass(frozen=True)
 class Binary(Model):
-    """`P(y = 1)` is the named link's distribution function at the index, and `quantile` inverts it."""
+    """`P(y = 1)` is `cdf(index)`. A new link is a subclass with a title and that function."""
 
-    row_loss: ClassVar[Any]
-    quantile: ClassVar[Any]
+    capabilities = Capability.LIKELIHOOD | Capability.BINARY
+    convex = null_is_start = False
+    link, link_kind = "logit", "log odds"
+
+    def cdf(self, index: Array) -> Array:
+        raise NotImplementedError
+
+    def quantile(self, share: Array) -> Array:
+        """Invert `cdf`. It need only be rough, unless `null_is_start`."""
+        return special.logit(share)
+
+    def row_loss(self, index: Array, y: Any) -> Array:
+        probability = self.cdf(index)
+        return -jnp.log(jnp.where(y == 1, probability, 1 - probability))
 
     def loss(self, margins: Array, y: Array) -> Array:
         return self.row_loss(margins[0], y)
@@ -32,7 +44,7 @@ class Binary(Model):
         return (self.quantile(mean(rows, rows.y)) - shift,)
 
     def predict(self, kind: str, indices: Array, coef: Array, setting: Any) -> Array:
-        return INVERSE_LINKS[self.link](indices[0])
+        return special.logit(self.cdf(indices[0])) if kind == "log odds" else self.cdf(indices[0])
 
     def supports(self, y: Array) -> Array:
         return (y == 0) | (y == 1)
@@ -41,35 +53,48 @@ class Binary(Model):
         return 2 * y[None] - 1
 
     def expected_curvature(self, margins: Array, y: Array) -> Array:
-        # p'² / (p (1 - p)) is minus the product of the two outcomes' slopes, which are accurate in the tails.
-        slopes = [jax.grad(lambda u, y=y: self.row_loss(u, y).sum())(jnp.clip(margins, -700, 700)) for y in (0.0, 1.0)]
-        return -(slopes[0] * slopes[1])[None]
+        # p'² / (p (1 - p)) is minus the product of the two outcomes' gradients, which are accurate in the tails.
+        index = jnp.clip(margins, -700, 700)
+        at_zero, at_one = (jax.grad(lambda u, y=y: self.row_loss(u, y).sum())(index) for y in (0.0, 1.0))
+        return -(at_zero * at_one)[None]
+
+    def fit(self, X: Any, y: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
+        """Fit this link, with the arguments of `logit`."""
+        setup = set_up(X, y, options, expected=True)
+        coded, name = outcomes.binary(setup.sample)
+        return setup._replace(sample=dataclasses.replace(setup.sample, outcome=name)).fit(self, coded)
 
 
-class Logit(Binary):
+class _Classic(Binary):
+    """A link that results know by name, with a convex loss that is accurate far into the tails."""
+
+    convex = null_is_start = True
+    link_kind = "index"
+    row_loss: Any
+    quantile: Any
+
+    def cdf(self, index: Array) -> Array:
+        return INVERSE_LINKS[self.link](index)
+
+
+class Logit(_Classic):
     title, link, log_scales = "Logit", "logit", ("odds",)
     row_loss, quantile = staticmethod(losses.logit), staticmethod(special.logit)
 
 
-class Probit(Binary):
+class Probit(_Classic):
     title, link = "Probit", "probit"
     row_loss, quantile = staticmethod(losses.probit), staticmethod(special.ndtri)
 
 
-class ComplementaryLogLog(Binary):
+class ComplementaryLogLog(_Classic):
     title, link = "Complementary log-log", "cloglog"
     row_loss, quantile = staticmethod(losses.cloglog), staticmethod(lambda p: jnp.log(-jnp.log1p(-p)))
 
 
-class LogLog(Binary):
+class LogLog(_Classic):
     title, link = "Log-log", "loglog"
     row_loss, quantile = staticmethod(losses.loglog), staticmethod(lambda p: -jnp.log(-jnp.log(p)))
-
-
-def _fit(model: Binary, X: Any, y: Any, options: LikelihoodOptions) -> Fit:
-    setup = set_up(X, y, options, expected=True)
-    coded, name = outcomes.binary(setup.sample)
-    return setup._replace(sample=dataclasses.replace(setup.sample, outcome=name)).fit(model, coded)
 
 
 def logit(X: Any, y: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
@@ -82,7 +107,7 @@ def logit(X: Any, y: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
     >>> fit.names
     ('Intercept', 'k5', 'age', 'wc[T.yes]')
     """
-    return _fit(Logit(), X, y, options)
+    return Logit().fit(X, y, **options)
 
 
 def probit(X: Any, y: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
@@ -90,7 +115,7 @@ def probit(X: Any, y: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
 
     >>> fit = je.probit("lfp ~ k5 + age + wc", je.datasets.mroz(), vcov="HC1")
     """
-    return _fit(Probit(), X, y, options)
+    return Probit().fit(X, y, **options)
 
 
 def cloglog(X: Any, y: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
@@ -98,7 +123,7 @@ def cloglog(X: Any, y: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
 
     >>> fit = je.cloglog("lfp ~ k5 + age + wc", je.datasets.mroz())
     """
-    return _fit(ComplementaryLogLog(), X, y, options)
+    return ComplementaryLogLog().fit(X, y, **options)
 
 
 def loglog(X: Any, y: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
@@ -106,4 +131,4 @@ def loglog(X: Any, y: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
 
     >>> fit = je.loglog("lfp ~ k5 + age + wc", je.datasets.mroz())
     """
-    return _fit(LogLog(), X, y, options)
+    return LogLog().fit(X, y, **options)

@@ -5,20 +5,21 @@ from typing import Any, ClassVar, NamedTuple, Unpack
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxecon import losses
 from jaxecon.data import outcomes
 from jaxecon.data.sample import PerRow, Sample
 from jaxecon.errors import InputError
-from jaxecon.index.likelihood import fit_likelihood
 from jaxecon.index.model import Model
 from jaxecon.index.prediction import Predictor
+from jaxecon.index.state import fit_likelihood
 from jaxecon.models.common import LikelihoodOptions, Setup, set_up
 from jaxecon.numerics.normal import LOG_ROOT_2PI, log_normal_cdf, normal_cdf
 from jaxecon.results.fit import Fit
 from jaxecon.rows.blocks import Rows
 from jaxecon.runtime.control import is_traced, namespace
+from jaxecon.runtime.derivatives import frozen
 
 
 class Scale(NamedTuple):
@@ -28,14 +29,35 @@ class Scale(NamedTuple):
     spread: Any
 
 
+class _Censored(NamedTuple):
+    value: Any  # standardized, as in the other outcomes
+    log_spread: Any
+    side: Any  # -1 or +1 if the row is censored
+
+
+class _Truncated(NamedTuple):
+    value: Any
+    log_spread: Any
+    to_left: Any  # the distance to each limit
+    to_right: Any
+
+
+class _Bracket(NamedTuple):
+    value: Any  # the lower bound
+    log_spread: Any
+    upper: Any
+    has_lower: Any
+    has_upper: Any
+
+
 class Latent(Model):
     """`y* = x'b + sigma e`. The raw coefficients are Olsen's, `b / sigma` and `1 / sigma`, in which tobit is convex.
 
-    The outcome is a tuple that begins with the standardized value and the log of its spread. The last margin is
-    `1 / sigma`.
+    The last margin is `1 / sigma`.
     """
 
     null_is_start = margins_are_indices = False
+    means_within: ClassVar[tuple[str, ...]] = ("truncated",)  # the predictions that are the mean between the limits
     linear_kinds: ClassVar[tuple[str, ...]] = ("index", "latent")
     kinds: ClassVar[tuple[str, ...]] = ("response", "index", "latent")
 
@@ -46,10 +68,10 @@ class Latent(Model):
         return ("sigma",)
 
     def margins(self, indices: Array, y: Any) -> Array:
-        return jnp.stack([indices[1] * y[0] - indices[0], indices[1]])
+        return jnp.stack([indices[1] * y.value - indices[0], indices[1]])
 
     def supports(self, y: Any) -> Array:
-        return jnp.isfinite(y[0] + y[1])
+        return jnp.isfinite(y.value + y.log_spread)
 
     def start(self, rows: Rows) -> tuple[Array, ...]:
         return jnp.zeros((), rows.weights.dtype), jnp.ones(1, rows.weights.dtype)
@@ -75,7 +97,7 @@ class Latent(Model):
             for z in (low, high)
         ]
         within = index + sigma * (hazards[0] - hazards[1])
-        if kind == "truncated" or isinstance(self, Truncated):
+        if kind in self.means_within:
             return within
         if kind == "uncensored":
             return jnp.exp(-outside)
@@ -84,48 +106,49 @@ class Latent(Model):
 
 
 class Tobit(Latent):
-    """The outcome's third part is the side on which the row is censored."""
-
     title = "Tobit"
     kinds = (*Latent.kinds, "truncated", "uncensored")
 
     def loss(self, margins: Array, y: Any) -> Array:
-        return losses.tobit(margins[0], 1 / margins[1], y[2]) + jnp.where(margins[1] > 0, (y[2] == 0) * y[1], jnp.nan)
+        return losses.tobit(margins[0], 1 / margins[1], y.side) + jnp.where(
+            margins[1] > 0, (y.side == 0) * y.log_spread, jnp.nan
+        )
 
     def recession_direction(self, margins: Array, y: Any) -> Array:
-        return jnp.stack([-y[2], jnp.abs(y[2])])
+        return jnp.stack([-y.side, jnp.abs(y.side)])
 
 
 @dataclasses.dataclass(frozen=True)
 class Truncated(Latent):
-    """The outcome's other parts are the distances to the limits; `side` is -1 or +1 if there is only one."""
+    """`side` is -1 or +1 if there is only one limit."""
 
     side: int
     title = "Truncated regression"
-    convex = False
+    convex, means_within = False, ("response",)
 
     def loss(self, margins: Array, y: Any) -> Array:
-        low, high = (jnp.where(jnp.isinf(d), d, margins[0] + margins[1] * jnp.where(jnp.isinf(d), 0, d)) for d in y[2:])
+        low, high = (
+            jnp.where(jnp.isinf(d), d, margins[0] + margins[1] * jnp.where(jnp.isinf(d), 0, d))
+            for d in (y.to_left, y.to_right)
+        )
         inside = log_normal_cdf(-low if self.side < 0 else high) if self.side else -losses.normal_interval(low, high)
-        return losses.normal(margins[0], 1 / margins[1]) + y[1] + inside
+        return losses.normal(margins[0], 1 / margins[1]) + y.log_spread + inside
 
 
 class Interval(Latent):
-    """The outcome's parts are the lower bound, the log spread, the upper bound, and which bounds are finite."""
-
     title = "Interval regression"
     linear_kinds = Latent.kinds
 
     def recession_direction(self, margins: Any, y: Any) -> Array:
-        bracket = 1 - y[3] * y[4] * (y[0] == y[2])
-        return jnp.stack([-y[3], y[4], jnp.ones_like(bracket)]) * bracket
+        bracket = 1 - y.has_lower * y.has_upper * (y.value == y.upper)
+        return jnp.stack([-y.has_lower, y.has_upper, jnp.ones_like(bracket)]) * bracket
 
     def margins(self, indices: Array, y: Any) -> Array:
         index, precision = jnp.unstack(indices)
         return jnp.stack(
             [
-                (precision * y[0] - index) * y[3],
-                (precision * y[2] - index) * self.recession_direction(None, y)[1],
+                (precision * y.value - index) * y.has_lower,
+                (precision * y.upper - index) * self.recession_direction(None, y)[1],
                 precision,
             ]
         )
@@ -135,7 +158,7 @@ class Interval(Latent):
         bracketed = losses.normal_interval(
             jnp.where(direction[0] < 0, low, -jnp.inf), jnp.where(direction[1] > 0, high, jnp.inf)
         )
-        exact = losses.normal(low, 1 / precision) + y[1]
+        exact = losses.normal(low, 1 / precision) + y.log_spread
         return jnp.where(direction[2] == 0, exact, bracketed + jnp.where(precision > 0, 0, jnp.nan))
 
 
@@ -144,9 +167,9 @@ def _standardizer(sample: Sample, typical: Any) -> tuple[Scale, Any, Any]:
     xp, typical, offset, weights = namespace(typical, sample.vectors.get("offset", 0.0), sample.total_weights())
     level = (typical - offset) @ weights / weights.sum() * sample.codings[0].intercept
     spread = xp.sqrt(xp.square(typical - offset - level) @ weights / weights.sum())
-    if xp is np and spread <= 1e-14 * abs(level):
+    if not is_traced(spread) and spread <= 1e-14 * abs(level):
         raise InputError(f"The outcome {sample.outcome} is constant, so there is nothing to explain.")
-    scale = Scale(level, spread) if xp is np else lax.stop_gradient(Scale(level, spread))
+    scale = frozen(Scale(level, spread))
     return (
         scale,
         lambda values: (values - offset - scale.level) / scale.spread,
@@ -166,7 +189,7 @@ def _fit(model: Latent, setup: Setup, y: tuple[Any, ...], scale: Scale, response
         setup.start,
         scale=scale,
         predictor=predictor,
-        response=response,
+        outcome=None if response is None else sample.layout.pack(response),
     )
 
 
@@ -188,7 +211,7 @@ def _read_limited(X: Any, y: Any, left: Any, right: Any, options: Any) -> tuple[
         )
     constants = {name: float(value) for name, value in constants.items()}
     xp, y, left, right = namespace(outcomes.continuous(sample), *((sample.vectors | constants)[name] for name in given))
-    if xp is np and not sample.observed((left < right) | np.zeros(sample.n, bool)).all():
+    if not is_traced(y, left, right) and not sample.observed((left < right) | np.zeros(sample.n, bool)).all():
         raise InputError("left must be below right in every row.")
     # A limit such as 0.1 is met by an outcome that was stored in float32.
     for limit in (left, right):
@@ -212,12 +235,12 @@ def tobit(X: Any, y: Any = None, *, left: Any = 0, right: Any = None, **options:
     >>> mroz = je.datasets.mroz()
     >>> fit = je.tobit("capped ~ age + hc", mroz.assign(capped=mroz.inc.clip(upper=30)), left=None, right=30)
     """
-    setup, limits, (xp, y, left, right) = _read_limited(X, y, left, right, options)
+    setup, limits, (_, y, left, right) = _read_limited(X, y, left, right, options)
     side = 1.0 * (y >= right) - 1.0 * (y <= left)
-    if xp is np and setup.sample.observed(side).all():
+    if not is_traced(side) and setup.sample.observed(side).all():
         raise InputError(f"The outcome {setup.sample.outcome} is censored in every row.")
     scale, standardized, log_spread = _standardizer(setup.sample, y)
-    return _fit(Tobit(), setup, (standardized(y), log_spread, side), scale, y, **limits)
+    return _fit(Tobit(), setup, _Censored(standardized(y), log_spread, side), scale, y, **limits)
 
 
 def truncated(
@@ -240,7 +263,7 @@ def truncated(
     return _fit(
         Truncated(side),
         setup,
-        (standardized(y), log_spread, (low - y) / scale.spread, (high - y) / scale.spread),
+        _Truncated(standardized(y), log_spread, (low - y) / scale.spread, (high - y) / scale.spread),
         scale,
         y,
         **limits,
@@ -273,7 +296,7 @@ def interval(X: Any, y: Any = None, *, upper: Any, **options: Unpack[LikelihoodO
     return _fit(
         Interval(),
         setup,
-        (standardized(lower), log_spread, standardized(upper), 1.0 * has_lower, 1.0 * has_upper),
+        _Bracket(standardized(lower), log_spread, standardized(upper), 1.0 * has_lower, 1.0 * has_upper),
         scale,
         None,
     )

@@ -6,8 +6,9 @@ from jaxecon.covariance.requests import LIKELIHOOD, Request
 from jaxecon.data.reading import read_sample
 from jaxecon.data.sample import PerRow, Sample
 from jaxecon.errors import InputError, listing
-from jaxecon.index.likelihood import fit_likelihood
 from jaxecon.index.model import Model
+from jaxecon.index.prediction import Predictor
+from jaxecon.index.state import fit_likelihood
 from jaxecon.results.fit import Fit
 from jaxecon.solvers.smooth.minimize import Options
 
@@ -60,9 +61,14 @@ class Setup(NamedTuple):
     solver: Options
     start: Any
 
-    def fit(self, model: Model, y: Any, **extras: Any) -> Fit:
+    def fit(self, model: Model, y: Any, predictor: Predictor | None = None) -> Fit:
         """Fit the model to its coding of the outcome."""
-        return fit_likelihood(model, self.sample, self.sample.rows(y), self.request, self.solver, self.start, **extras)
+        indices, columns = sum(model.widths()), sum(len(coding.names) for coding in self.sample.codings)
+        sample = self.sample if indices == 1 else self.sample.within(indices**2 * columns)
+        rows = sample.rows(y)
+        return fit_likelihood(
+            model, sample, rows, self.request, self.solver, self.start, predictor=predictor, outcome=rows.y
+        )
 
 
 def set_up(

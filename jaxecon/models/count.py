@@ -44,6 +44,13 @@ class Count(Model):
     def boundary_margin(self) -> int | None:  # type: ignore[override]
         return -1 if self.dispersed else None
 
+    def nests(self, other: Model) -> bool:
+        """A dispersion of zero gives the same model without one."""
+        return other in (self, self.undispersed())
+
+    def undispersed(self) -> "Count":
+        return dataclasses.replace(self, dispersed=False)
+
     def row_loss(self, indices: Array, y: Any, alpha: Array | None, normalized: bool) -> Array:
         return losses.negbin(indices[0], y, alpha, normalized)
 
@@ -104,7 +111,7 @@ class Poisson(Count):
     def supports(self, y: Array) -> Array:
         return (y >= 0) & (y < jnp.inf)
 
-    def unit(self, rows: Rows) -> Array:
+    def curvature_scale(self, rows: Rows) -> Array:
         return jnp.vdot(rows.weights, rows.y)
 
     def statistics(self, margins: Array, y: Array) -> dict[str, Array]:
@@ -112,6 +119,19 @@ class Poisson(Count):
         mean = jnp.exp(margins[0])
         squares = jnp.square(y - mean)
         return {"pearson": safe_divide(squares, mean), "excess_squares": squares - y, "their_variance": 2 * mean**2}
+
+    def doubts(self, stats: dict[str, Any], df_resid: Any) -> list[str]:
+        if int(df_resid) <= 0:
+            return []
+        dispersion = (
+            float(stats["pearson"]) / float(stats["total_weight"]) * (1 + int(stats["n_params"]) / int(df_resid))
+        )
+        if dispersion < 1.5 or float(stats["excess_squares"]) < 4 * float(stats["their_variance"]) ** 0.5:
+            return []
+        return [
+            f"The counts vary {dispersion:.3g} times as much as a Poisson's, so the classical standard errors are too "
+            "small. Use vcov='HC1', or je.negbin."
+        ]
 
     def least_loss(self, y: Array) -> Array:
         return y - xlogy(y, y)
@@ -122,6 +142,9 @@ class Poisson(Count):
 
 class NegativeBinomial(Count):
     title, link = "Negative binomial", "log"
+
+    def undispersed(self) -> Count:
+        return Poisson()
 
 
 class TwoPart(Count):
@@ -216,19 +239,6 @@ class CountPredictor(Predictor):
         largest = None if is_traced(y) else max(int(sample.observed(y).max()), 1)
         return dataclasses.replace(super().of(model, sample, **constants), largest=largest)
 
-    def doubts(self, stats: dict[str, Any], df_resid: Any) -> list[str]:
-        if "pearson" not in stats or int(df_resid) <= 0:
-            return []
-        dispersion = (
-            float(stats["pearson"]) / float(stats["total_weight"]) * (1 + int(stats["n_params"]) / int(df_resid))
-        )
-        if dispersion < 1.5 or float(stats["excess_squares"]) < 4 * float(stats["their_variance"]) ** 0.5:
-            return []
-        return [
-            f"The counts vary {dispersion:.3g} times as much as a Poisson's, so the classical standard errors are too "
-            "small. Use vcov='HC1', or je.negbin."
-        ]
-
     def model_for(self, kind: str, options: dict[str, Any]) -> Model:
         if kind != "probability":
             return super().model_for(kind, options)
@@ -239,7 +249,7 @@ class CountPredictor(Predictor):
 
 
 def _fit(model: Count, setup: Setup, y: Any) -> Fit:
-    return setup.fit(model, y, predictor=CountPredictor.of(model, setup.sample))
+    return setup.fit(model, y, CountPredictor.of(model, setup.sample))
 
 
 def poisson(X: Any, y: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:

@@ -7,20 +7,23 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxecon.core.optimum import Optimum
-from jaxecon.core.state import FitState, finish
 from jaxecon.covariance.requests import LEAST_SQUARES, Request
 from jaxecon.data import outcomes
 from jaxecon.data.restrictions import read_restrictions
 from jaxecon.data.sample import PerRow, Sample
 from jaxecon.errors import Status
-from jaxecon.index.prediction import Predictor
 from jaxecon.linear.constraints import constrained_least_squares
-from jaxecon.linear.least_squares import Linear, least_squares
+from jaxecon.linear.least_squares import least_squares
+from jaxecon.linear.state import REGRESSION, WEIGHTED, LinearState
 from jaxecon.models.common import LinearOptions, check_options, read
-from jaxecon.results.fit import Fit, Info
-from jaxecon.rows.blocks import Rows, sum_rows
+from jaxecon.results.fit import Fit
+from jaxecon.results.info import Capability
+from jaxecon.rows.blocks import Rows
+from jaxecon.rows.reduction import sum_rows
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.precision import tolerance
+
+ORDINARY = WEIGHTED | Capability.NEW_OUTCOMES
 
 
 def read_linear(
@@ -37,21 +40,10 @@ def read_linear(
     return read(X, y, options, request.per_row() | (per_row or {}), **reading), request
 
 
-def linear_fit(title: str, state: FitState) -> Fit:
-    """Finish a least-squares fit."""
-    sample = state.sample
-    estimator, vcov_name = state.request.resolve(sample)
-    predictor = Predictor.of(Linear(), sample)
-    info = Info(
-        title,
-        sample.outcome,
-        sample.codings[0].names,
-        "least squares",
-        predictor,
-        vcov_name,
-        sample.weighting(),
-    )
-    return finish(info, state, estimator)
+def solved_state(sample: Sample, rows: Rows, request: Request) -> LinearState:
+    """Solve the rows, which hold the sample's own outcome."""
+    optimum = least_squares(rows, sample.codings[0].intercept)
+    return LinearState(sample=sample, rows=rows, optimum=optimum, request=request, outcome=rows.y)
 
 
 def ols(X: Any, y: Any = None, *, constraints: Any = None, **options: Unpack[LinearOptions]) -> Fit:
@@ -67,11 +59,10 @@ def ols(X: Any, y: Any = None, *, constraints: Any = None, **options: Unpack[Lin
     sample, request = read_linear(X, y, options, settings=constraints)
     rows, coding = sample.rows(outcomes.continuous(sample)), sample.codings[0]
     if constraints is None:
-        return linear_fit("Least squares", FitState(sample, rows, least_squares(rows, coding.intercept), request))
+        return solved_state(sample, rows, request).finished("Least squares", ORDINARY)
     reduced, optimum = constrained_least_squares(rows, coding.intercept, *read_restrictions(constraints, coding.names))
-    return linear_fit(
-        "Constrained least squares", FitState(sample, reduced, optimum, request, transformed="constrained")
-    )
+    state = LinearState(sample=sample, rows=reduced, optimum=optimum, request=request, outcome=rows.y)
+    return state.finished("Constrained least squares", REGRESSION | Capability.NEW_OUTCOMES)
 
 
 def lpm(X: Any, y: Any = None, **options: Unpack[LinearOptions]) -> Fit:
@@ -84,11 +75,9 @@ def lpm(X: Any, y: Any = None, **options: Unpack[LinearOptions]) -> Fit:
     """
     sample, request = read_linear(X, y, options, default="HC1")
     coded, name = outcomes.binary(sample)
-    rows = sample.rows(coded)
-    optimum = _as_probabilities(rows, least_squares(rows, sample.codings[0].intercept))
-    return linear_fit(
-        "Linear probability model", FitState(dataclasses.replace(sample, outcome=name), rows, optimum, request)
-    )
+    state = solved_state(dataclasses.replace(sample, outcome=name), sample.rows(coded), request)
+    state = dataclasses.replace(state, optimum=_as_probabilities(state.rows, state.optimum))
+    return state.finished("Linear probability model", WEIGHTED | Capability.BINARY)
 
 
 @compiled()

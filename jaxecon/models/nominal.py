@@ -10,13 +10,13 @@ from jax import Array
 
 from jaxecon import losses
 from jaxecon.data import outcomes
-from jaxecon.data.choices import ChoiceSets
+from jaxecon.data.choices import Alternatives, ChoiceSets
 from jaxecon.data.names import show
 from jaxecon.data.sample import PerRow
 from jaxecon.errors import InputError, listing
 from jaxecon.index.choices import ChoicePredictor, ChoiceShare, GroupRequest
-from jaxecon.index.likelihood import fit_likelihood
 from jaxecon.index.model import Model
+from jaxecon.index.state import fit_likelihood
 from jaxecon.models.common import LikelihoodOptions, set_up, with_intercept
 from jaxecon.models.ordered import Levelled
 from jaxecon.results.fit import Fit
@@ -43,8 +43,8 @@ class Choice(Model):
     def recession_direction(self, margins: Array, y: Any) -> Array:
         return -1.0 * self.rivals(y)
 
-    def curvature_bound(self, slopes: Array) -> Array:
-        return slopes
+    def curvature_bound(self, gradients: Array) -> Array:
+        return gradients
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +60,9 @@ class MultinomialLogit(Choice, Levelled):
 
     def _with_base(self, indices: Array) -> Array:
         return jnp.concatenate([indices[: self.base], jnp.zeros_like(indices[:1]), indices[self.base :]])
+
+    def nests(self, other: Model) -> bool:
+        return type(other) is type(self) and set(other.outcomes()) == set(self.levels)
 
     def remarks(self) -> tuple[tuple[str, str], ...]:
         return (("Base outcome", self.levels[self.base]),)
@@ -89,25 +92,25 @@ class MultinomialLogit(Choice, Levelled):
 
 @dataclasses.dataclass(frozen=True)
 class ConditionalLogit(Choice):
-    """A row is a group. Its outcome holds, by alternative, the choice, whether it exists, and its offset."""
+    """A row is a group."""
 
     alternatives: int
-    title = "Conditional logit"
+    title, counted = "Conditional logit", "Groups"
 
     def widths(self) -> tuple[int, ...]:
         return (self.alternatives,)
 
-    def chosen(self, y: Any) -> Array:
-        return y[0] == 1
+    def chosen(self, y: Alternatives) -> Array:
+        return y.chosen == 1
 
-    def rivals(self, y: Any) -> Array:
-        return (y[0] != 1) & (y[1] == 1)
+    def rivals(self, y: Alternatives) -> Array:
+        return (y.chosen != 1) & (y.exists == 1)
 
-    def loss(self, margins: Array, y: Any) -> Array:
-        return super().loss(margins + self.margins(y[2], y), y)
+    def loss(self, margins: Array, y: Alternatives) -> Array:
+        return super().loss(margins + self.margins(y.offset, y), y)
 
-    def supports(self, y: Any) -> Array:
-        return ((y[0] == 0) | (y[0] == 1)).all(0) & (y[0].sum(0) == 1)
+    def supports(self, y: Alternatives) -> Array:
+        return ((y.chosen == 0) | (y.chosen == 1)).all(0) & (y.chosen.sum(0) == 1)
 
     def start(self, rows: Rows) -> tuple[Array, ...]:
         return (jnp.zeros(()),)
@@ -155,4 +158,6 @@ def conditional_logit(X: Any, y: Any = None, *, group: Any, **options: Unpack[Li
         ChoicePredictor.of(ChoiceShare(), sample), group=group if isinstance(group, str) else None
     )
     model = ConditionalLogit(len(sets.members))
-    return fit_likelihood(model, sample, rows, request, setup.solver, setup.start, predictor=predictor, response=chosen)
+    return fit_likelihood(
+        model, sample, rows, request, setup.solver, setup.start, predictor=predictor, outcome=sample.layout.pack(chosen)
+    )

@@ -1,30 +1,68 @@
 """Ridge, lasso and elastic net."""
 
 import dataclasses
-from typing import Any, Unpack
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import numpy as np
 
+from jaxecon.covariance.requests import LEAST_SQUARES, LIKELIHOOD, Request
 from jaxecon.data import columns, outcomes
 from jaxecon.data.folds import assign_folds
 from jaxecon.data.sample import PerRow, Sample
 from jaxecon.errors import InputError, Status, choose, listing, warn, whole_number
+from jaxecon.index.model import Model
+from jaxecon.index.prediction import Predictor
+from jaxecon.index.state import fit_likelihood
 from jaxecon.linear.least_squares import Linear
 from jaxecon.models.binary import Logit
 from jaxecon.models.common import DataOptions, check_options, read
-from jaxecon.models.count import Poisson
+from jaxecon.models.count import CountPredictor, Poisson
+from jaxecon.models.linear import ORDINARY, solved_state
 from jaxecon.penalized import paths
-from jaxecon.penalized import problem as penalized
+from jaxecon.penalized.problem import Settings, prepare
 from jaxecon.penalized.state import PathPredictor, PathState
 from jaxecon.penalized.validation import solve_path
-from jaxecon.results.fit import Info
+from jaxecon.results.fit import Fit
+from jaxecon.results.info import Capability, Info
 from jaxecon.results.path import CrossValidation, Path
+from jaxecon.rows.blocks import Rows
 from jaxecon.runtime.control import is_traced, namespace, pvary
 from jaxecon.runtime.precision import real
+from jaxecon.solvers.smooth.minimize import Options
 
 MAX_LAMBDAS = 10_000
-_FAMILIES = {"gaussian": Linear(), "binomial": Logit(), "poisson": Poisson()}
+
+
+def _least_squares(sample: Sample, rows: Rows, vcov: Any) -> Fit:
+    request = Request("classical", LEAST_SQUARES).switched(vcov or "classical", sample)
+    return solved_state(sample, rows, request).finished("Least squares", ORDINARY)
+
+
+def _likelihood(model: Model, predictor: type[Predictor], sample: Sample, rows: Rows, vcov: Any) -> Fit:
+    default = "HC1" if "weights" in sample.vectors else "classical"
+    request = Request(default, (*LIKELIHOOD, "expected")).switched(vcov or default, sample)
+    options = Options.checked("newton", None, None)
+    return fit_likelihood(model, sample, rows, request, options, predictor=predictor.of(model, sample), outcome=rows.y)
+
+
+class _Family(NamedTuple):
+    model: Model
+    outcome: Callable[[Sample], tuple[Any, str]]  # its values and its name
+    unpenalized: Callable[[Sample, Rows, Any], Fit]
+
+
+_FAMILIES = {
+    "gaussian": _Family(Linear(), lambda sample: (outcomes.continuous(sample), sample.outcome), _least_squares),
+    "binomial": _Family(Logit(), outcomes.binary, functools.partial(_likelihood, Logit(), Predictor)),
+    "poisson": _Family(
+        Poisson(),
+        lambda sample: (outcomes.count(sample, whole=False), sample.outcome),
+        functools.partial(_likelihood, Poisson(), CountPredictor),
+    ),
+}
 
 
 class PathOptions(DataOptions, total=False):
@@ -49,7 +87,8 @@ def elastic_net(X: Any, y: Any = None, *, l1_ratio: Any = 0.5, **options: Unpack
     (20, 5)
     """
     check_options(options, PathOptions)
-    family = choose("family", options.get("family", "gaussian"), _FAMILIES)
+    family_name = choose("family", options.get("family", "gaussian"), _FAMILIES)
+    family = _FAMILIES[family_name]
     l1_ratio = columns.setting(l1_ratio, "l1_ratio", 0, "between 0 and 1", lambda ratio: (ratio >= 0) & (ratio <= 1))
     lam = options.get("lam")
     lam = (
@@ -66,36 +105,33 @@ def elastic_net(X: Any, y: Any = None, *, l1_ratio: Any = 0.5, **options: Unpack
     factors = _penalty_factors(options.get("penalty_factor"), coding)
     mix = "net" if is_traced(l1_ratio) or 0 < l1_ratio < 1 else "lasso" if l1_ratio == 1 else "ridge"
     wide = len(coding.names) > sample.n + 128
-    settings = penalized.Settings(
-        _FAMILIES[family], coding.intercept, _flag(options.get("standardize", True)), mix, wide
-    )
-    response, sample = _outcome(family, sample)
+    settings = Settings(family.model, coding.intercept, _flag(options.get("standardize", True)), mix, wide)
+    response, outcome = family.outcome(sample)
+    sample = dataclasses.replace(sample, outcome=outcome)
     rows = sample.rows(response, penalized=True)
     rows = rows._replace(weights=pvary(rows.weights, (rows, lam, l1_ratio, factors)))
     length = sample.layout.run_length(256)
-    data, sums = penalized.prepare(settings, rows, length)
+    data, sums = prepare(settings, rows, length)
     free = None if is_traced(factors) else tuple(np.flatnonzero(factors == 0).tolist())
     problem = paths.Problem(data, sums, factors, l1_ratio, settings, free)
 
-    if isinstance(cv, str) and not by_label and (mix != "ridge" or family != "gaussian"):
+    if isinstance(cv, str) and not by_label and (mix != "ridge" or not settings.gaussian):
         raise InputError("cv='loo' is exact only for a Gaussian ridge. Give a number of folds.")
+    # A training sample needs a positive outcome, and in a binary model a zero too.
+    classes = [response > 0] * (not settings.gaussian) + [response == 0] * (
+        Capability.BINARY in family.model.capabilities
+    )
     folds = (
         cv
         if cv is None or (isinstance(cv, str) and not by_label)
-        else assign_folds(sample, cv, whole_number("seed", options.get("seed", 0), 0), length, response, family)
+        else assign_folds(sample, cv, whole_number("seed", options.get("seed", 0), 0), length, *classes)
     )
-    title = {"lasso": "Lasso", "ridge": "Ridge", "net": "Elastic net"}[mix] + (
-        "" if family == "gaussian" else f", {family}"
+    title = {"lasso": "Lasso", "ridge": "Ridge", "net": "Elastic net"}[mix] + f", {family_name}" * (
+        not settings.gaussian
     )
-    info = Info(
-        title,
-        sample.outcome,
-        coding.names,
-        family,
-        PathPredictor.of(settings.model, sample),
-        weighting=sample.weighting(),
-    )
-    state = PathState(sample, rows, problem, _fit_path)
+    predictor = PathPredictor.of(settings.model, sample)
+    info = Info(title, coding.names, predictor=predictor, outcome=outcome, weights=sample.weight_options())
+    state = PathState(sample, rows, problem, _fit_path, family.unpenalized)
     return _fit_path(info, state, _grid(problem, sample, options) if lam is None else _given(lam, options), folds)
 
 
@@ -152,13 +188,6 @@ def _penalty_factors(given: Any, coding: Any) -> Any:
     return namespace(factors)[0].pad(factors, (first, 0)).astype(real())
 
 
-def _outcome(family: str, sample: Sample) -> tuple[Any, Sample]:
-    if family != "binomial":
-        return outcomes.continuous(sample) if family == "gaussian" else outcomes.count(sample, whole=False), sample
-    coded, name = outcomes.binary(sample)
-    return coded, dataclasses.replace(sample, outcome=name)
-
-
 def _given(lam: Any, options: Any) -> Any:
     if "n_lam" in options or options.get("lam_ratio") is not None:
         raise InputError("n_lam and lam_ratio shape the automatic grid, so they cannot be given along with lam.")
@@ -189,9 +218,9 @@ def _fit_path(info: Info, state: PathState, lam: Any, folds: Any) -> Path:
     solved = solve_path(state.problem.checked(lams), state.rows, lams[order], folds)
     xp, solved, back = namespace(solved, xp.argsort(order))
     coefs, status, working, validation = jax.tree.map(lambda leaf: leaf[back], solved)
-    if xp is np:
-        _report(status, lams)
-    measure = "mean squared error" if info.family == "gaussian" else "deviance"
+    if not is_traced(status):
+        _report(np.asarray(status), np.asarray(lams))
+    measure = "mean squared error" if state.problem.settings.gaussian else "deviance"
     cv = None if validation is None else CrossValidation(lams, validation[0], validation[1], measure)
     path = Path(
         lams,
@@ -206,7 +235,7 @@ def _fit_path(info: Info, state: PathState, lam: Any, folds: Any) -> Path:
     )
     path = dataclasses.replace(path, _state=dataclasses.replace(state, working=working))
     path = path.pick(np.int64(0)) if np.ndim(lam) == 0 else path
-    return path if xp is not np else dataclasses.replace(jax.device_put(path), _state=path._state)
+    return path if is_traced(path) else dataclasses.replace(jax.device_put(path), _state=path._state)
 
 
 def _report(status: np.ndarray, lams: np.ndarray) -> None:

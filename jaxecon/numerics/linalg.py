@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxecon.numerics.elementwise import safe_divide
 from jaxecon.numerics.factorizations import definite_inverse, eigh
+from jaxecon.runtime import platform
+from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import pvary
 from jaxecon.runtime.derivatives import Along, ruled
 from jaxecon.runtime.precision import tolerance
@@ -30,18 +31,18 @@ def column_pairs(design: Array) -> Array | None:
 
     `X'WX` is then one matrix-vector product, which XLA does three times faster than a thin matrix product.
     """
-    if design.ndim != 2 or not 0 < len(design) <= _NARROW:
+    if design.ndim != 2 or not 0 < len(design) <= _NARROW or platform.current().thin_products:
         return None
     return jnp.concatenate([design[j:] * design[j] for j in range(len(design))])
 
 
 def gram(design: Array, weights: Array, pairs: Array | None = None) -> Array:
     """Return `X'WX` for each `(..., rows)` vector of weights. A loop can pass the design's `column_pairs`."""
-    long = design.size > _LARGE and design.shape[-1] > 2 * _PIECE and design.shape[-1] % _PIECE == 0
-    if pairs is None and weights.ndim == 1 and long and jax.default_backend() == "cpu":
-        return _in_pieces(design, weights)
-    if pairs is None and weights.ndim == 1 and len(design) <= _VERY_NARROW:
-        return jnp.stack([design @ (column * weights) for column in design])
+    if pairs is None and weights.ndim == 1 and not platform.current().thin_products:
+        if design.size > _LARGE and design.shape[-1] > 2 * _PIECE and design.shape[-1] % _PIECE == 0:
+            return _in_pieces(design, weights)
+        if len(design) <= _VERY_NARROW:
+            return jnp.stack([design @ (column * weights) for column in design])
     pairs = column_pairs(design) if pairs is None and weights.ndim > 1 else pairs
     if pairs is None:
         return crossprod(design, design * weights[..., None, :])
@@ -80,6 +81,9 @@ def inverse(matrix: Array, keep: Array | None = None) -> Array:
         if keep is None
         else definite_inverse(mask_to_identity(matrix, keep)) * keep * keep[:, None]
     )
+
+
+masked_inverse = compiled()(inverse)  # for code that may run in Python
 
 
 def inflation(matrix: Array, its_inverse: Array) -> Array:

@@ -5,6 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxecon.runtime import platform
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.derivatives import ruled
 
@@ -28,13 +29,17 @@ def _log(x: Array, less_one: Array | None = None) -> Array:
     return jnp.where((x > 0) & (x < jnp.inf), value, jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan)))
 
 
+def _is_slow(x: Array) -> bool:
+    return jnp.result_type(x) == jnp.float64 and not platform.current(x).vector_logarithm
+
+
 @ruled(lambda _, along, x: along(lambda x: x) / x)
 def log(x: Array) -> Array:
     """Return `log(x)` to within three units in the last place."""
-    return _log(x) if jnp.result_type(x) == jnp.float64 else jnp.log(x)
+    return _log(x) if _is_slow(x) else jnp.log(x)
 
 
 @ruled(lambda _, along, x: along(lambda x: x) / (1 + x))
 def log1p(x: Array) -> Array:
     """Return `log(1 + x)`, also where `x` is tiny."""
-    return _log(1 + x, x) if jnp.result_type(x) == jnp.float64 else jnp.log1p(x)
+    return _log(1 + x, x) if _is_slow(x) else jnp.log1p(x)

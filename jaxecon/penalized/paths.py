@@ -8,12 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxecon.index.chain_rule import row_derivatives
 from jaxecon.numerics.elementwise import safe_divide, weigh
 from jaxecon.numerics.factorizations import square_inverse
 from jaxecon.numerics.linalg import gram, inverse
-from jaxecon.penalized import problem as penalized
-from jaxecon.penalized.problem import Data, Settings, Training
-from jaxecon.rows.design import row_derivatives
+from jaxecon.penalized.problem import (
+    Data,
+    Settings,
+    Training,
+    rough_copy,
+    smooth_part,
+    solve,
+    to_original,
+    training,
+    with_derivatives,
+)
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import is_traced
 from jaxecon.runtime.derivatives import frozen
@@ -50,25 +59,23 @@ class Problem:
 
     def whole_sample(self) -> Training:
         """Set up the problem on all rows, differentiably and without its normal equations."""
-        return penalized.training(self.settings, self.data, None, self.no_rows(), self.factors, self.l1_ratio)
+        return training(self.settings, self.data, None, self.no_rows(), self.factors, self.l1_ratio)
 
     def differentiable(self, positions: Any, lams: Array, coefs: Array) -> Array:
-        return penalized.with_derivatives(self.settings, self.data, positions, self.factors, self.l1_ratio, lams, coefs)
+        return with_derivatives(self.settings, self.data, positions, self.factors, self.l1_ratio, lams, coefs)
 
 
 @compiled()
 def training_fold(problem: Problem, positions: Array) -> Training:
     """Set up the problem without the rows at `positions`, from the whole sample's sums. It has no derivatives."""
     problem = frozen(problem)
-    return penalized.training(
-        problem.settings, problem.data, problem.sums, positions, problem.factors, problem.l1_ratio
-    )
+    return training(problem.settings, problem.data, problem.sums, positions, problem.factors, problem.l1_ratio)
 
 
 def solve_fold(problem: Problem, positions: Any, lams: Array, fold: Training | None = None) -> tuple[Array, Array]:
     """Solve without the rows at `positions`, for lambdas in falling order."""
     fold = training_fold(problem, positions) if fold is None else fold
-    coefs, status = penalized.solve(problem.settings, frozen(problem.data), fold, frozen(lams), problem.known_free())
+    coefs, status = solve(problem.settings, frozen(problem.data), fold, frozen(lams), problem.known_free())
     return problem.differentiable(positions, lams, coefs), status
 
 
@@ -82,7 +89,7 @@ def automatic_grid(problem: Problem, count: int, smallest: Array) -> Array:
         null = _fit_without_penalized(problem, fold)
     elif settings.intercept:
         null = null.at[0].set(data.y @ fold.weights)
-    descent = penalized.smooth_part(settings, data, fold, False).evaluate(data.design, null)[1]
+    descent = smooth_part(settings, data, fold, False).evaluate(data.design, null)[1]
     highest = (safe_divide(jnp.abs(descent), fold.penalty.l1) * fold.penalty.usable).max() / jnp.maximum(
         problem.l1_ratio, 1e-3
     )
@@ -98,7 +105,7 @@ def _fit_without_penalized(problem: Problem, fold: Training) -> Array:
         return fold.start
     data = problem.data._replace(center=problem.data.center[own], scale=problem.data.scale[own])
     data = data._replace(design=problem.data.design[own] * (problem.factors[own] == 0)[:, None])
-    data = data._replace(rough=penalized.rough_copy(data.design))
+    data = data._replace(rough=rough_copy(data.design))
     settings = dataclasses.replace(problem.settings, mix="net", wide=problem.settings.wide and problem.free is None)
     small = Problem(data, None, problem.factors[own], jnp.ones_like(problem.l1_ratio), settings, ())
     lams = jnp.ones(1, fold.start.dtype) * tolerance(1e-6) * lax.stop_gradient(fold.size)
@@ -114,7 +121,7 @@ class Solved(NamedTuple):
 
 @compiled()
 def finish_path(problem: Problem, coefs: Array, status: Array, validation: Any) -> Solved:
-    return Solved(*penalized.to_original(problem.settings, problem.data, coefs, status), coefs, validation)
+    return Solved(*to_original(problem.settings, problem.data, coefs, status), coefs, validation)
 
 
 def hat_diagonal(problem: Problem, curvatures: Array, ridge: Array, active: Array) -> Array:

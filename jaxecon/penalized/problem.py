@@ -11,13 +11,14 @@ from jax.scipy.sparse.linalg import cg
 
 from jaxecon.data.sample import is_valid
 from jaxecon.errors import Status
+from jaxecon.index.chain_rule import row_derivatives, row_gradients
 from jaxecon.index.model import Model
-from jaxecon.linear.least_squares import Linear
 from jaxecon.numerics.elementwise import safe_divide, weigh
 from jaxecon.numerics.factorizations import eigh
 from jaxecon.numerics.linalg import gram
-from jaxecon.rows.blocks import Rows, concatenate_rows, map_rows, mean, sum_rows, unblock
-from jaxecon.rows.design import row_derivatives, row_slopes
+from jaxecon.rows.blocks import Rows, mean, unblock
+from jaxecon.rows.reduction import concatenate_rows, map_rows, sum_rows
+from jaxecon.runtime import platform
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import is_traced, pvary, rarely
 from jaxecon.runtime.derivatives import Along, frozen, with_rule
@@ -45,7 +46,7 @@ class Settings:
 
     @property
     def gaussian(self) -> bool:
-        return isinstance(self.model, Linear)
+        return self.model.quadratic
 
 
 class Data(NamedTuple):
@@ -77,7 +78,7 @@ class Training(NamedTuple):
 def rough_copy(design: Array) -> Array:
     """Return the design for passes that need few digits: in float32, unless it stays in cache anyway."""
     design = lax.stop_gradient(design)
-    return design.astype(jnp.float32) if design.size > _IN_CACHE else design
+    return design.astype(jnp.float32) if design.size > _IN_CACHE and platform.current().has_cache else design
 
 
 @compiled("settings", "length")
@@ -128,10 +129,10 @@ def _penalty(settings: Settings, data: Data, first: Array, second: Array, factor
     variance = second - first**2
     varies = variance > tolerance(1e-13) * second
     usable = varies | (jnp.arange(len(first)) == 0) if settings.intercept else second > 0
-    unit = (
+    spread = (
         jnp.sqrt(jnp.where(varies, variance, jnp.where(usable, second, 1))) if settings.standardize else 1 / data.scale
     )
-    return Penalty(l1_ratio * factors * unit, (1 - l1_ratio) * factors * unit**2, unit, usable)
+    return Penalty(l1_ratio * factors * spread, (1 - l1_ratio) * factors * spread**2, spread, usable)
 
 
 def training(settings: Settings, data: Data, sums: Any, positions: Array, factors: Array, l1_ratio: Array) -> Training:
@@ -151,10 +152,18 @@ def training(settings: Settings, data: Data, sums: Any, positions: Array, factor
         left = jnp.append(own["second"], jnp.square(y) @ weights) - means**2
         whole = jnp.append(sums["second"], jnp.square(y) @ data.weights)
         lost_digits = held.weights.any() & ~jnp.all(total * left >= tolerance(1e-4) * whole)
-    first, second, products, moments = (own.get(name) for name in ("first", "second", "gram", "moments"))
+    first, second, products, moments = own["first"], own["second"], own.get("gram"), own.get("moments")
     penalty = _penalty(settings, data, first, second, factors, l1_ratio)
     start = jnp.zeros_like(first).at[0].set(data.level * (settings.intercept and not settings.gaussian))
     return Training(weights, penalty, start, jnp.sqrt(jnp.square(data.y) @ weights), products, moments, lost_digits)
+
+
+class _ByRow(NamedTuple):
+    """The weighted loss's derivatives in each row's index."""
+
+    gradients: Array
+    curvatures: Array
+    index: Array
 
 
 def smooth_part(settings: Settings, data: Data, fold: Training, screened: bool) -> Smooth:
@@ -173,19 +182,20 @@ def smooth_part(settings: Settings, data: Data, fold: Training, screened: bool) 
     def from_rows(design: Array, coef: Array) -> tuple[Array, Array, Any]:
         index = (coef @ design + data.offset)[None]
         parts = row_derivatives(lambda index: settings.model.loss(index, data.y), index)
-        values, slopes, curvatures = (weigh(fold.weights, part.reshape(-1)) for part in parts)
-        return values.sum(), -(design @ slopes), (slopes, curvatures, index)
+        values, gradients, curvatures = (weigh(fold.weights, part.reshape(-1)) for part in parts)
+        return values.sum(), -(design @ gradients), _ByRow(gradients, curvatures, index)
 
-    def hessian(some: Array, others: Array | None, by_row: Any) -> Array:
-        return gram(some, by_row[1]) if others is None else (some * by_row[1]) @ others.T
+    def hessian(some: Array, others: Array | None, by_row: _ByRow) -> Array:
+        return gram(some, by_row.curvatures) if others is None else (some * by_row.curvatures) @ others.T
 
-    def moved(by_row: Any, step: Array) -> tuple[Array, Any]:
-        index = by_row[2] + step.astype(data.rough.dtype) @ data.rough
-        slopes = weigh(fold.weights, row_slopes(lambda index: settings.model.loss(index, data.y), index)[0][0])
-        return descent(data.rough, (slopes - by_row[0],)), (slopes, by_row[1], index)
+    def moved(by_row: _ByRow, step: Array) -> tuple[Array, _ByRow]:
+        index = by_row.index + step.astype(data.rough.dtype) @ data.rough
+        gradients = weigh(fold.weights, row_gradients(lambda index: settings.model.loss(index, data.y), index)[0][0])
+        change = descent(data.rough, by_row._replace(gradients=gradients - by_row.gradients))
+        return change, _ByRow(gradients, by_row.curvatures, index)
 
-    def descent(columns: Array, by_row: Any) -> Array:
-        return -(columns @ by_row[0].astype(columns.dtype))
+    def descent(columns: Array, by_row: _ByRow) -> Array:
+        return -(columns @ by_row.gradients.astype(columns.dtype))
 
     return Smooth(
         data.design, from_rows, hessian, moved, descent if screened else None, data.rough, fold.size, settings.gaussian
@@ -247,7 +257,7 @@ def in_row_space(settings: Settings, data: Data, fold: Training, free: tuple[int
     penalty = Penalty(
         0 * l2,
         l2,
-        jnp.concatenate([fold.penalty.unit[own], l2[len(free) :]]),
+        jnp.concatenate([fold.penalty.spread[own], l2[len(free) :]]),
         jnp.concatenate([fold.penalty.usable[own], keep]),
     )
     narrow = data._replace(design=design, weights=fold.weights, rough=rough_copy(design))

@@ -8,26 +8,20 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxecon.core.state import FitState
-from jaxecon.covariance.requests import LEAST_SQUARES, LIKELIHOOD, Request
 from jaxecon.data.sample import Sample
 from jaxecon.errors import InputError, Status, choose
-from jaxecon.index.likelihood import fit_likelihood
 from jaxecon.index.model import Model
 from jaxecon.index.prediction import Predictor
 from jaxecon.index.responses import Points, predict_block
-from jaxecon.linear.least_squares import least_squares
-from jaxecon.models.count import Count, CountPredictor
-from jaxecon.models.linear import linear_fit
 from jaxecon.penalized import paths
 from jaxecon.results.display import derived
 from jaxecon.results.fit import Fit
 from jaxecon.results.path import Path
-from jaxecon.rows.blocks import Rows, map_rows
+from jaxecon.rows.blocks import Rows
+from jaxecon.rows.reduction import map_rows
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import is_traced, namespace
 from jaxecon.runtime.precision import real
-from jaxecon.solvers.smooth.minimize import Options
 
 _IGNORES_SELECTION = "The terms were selected on these same data, and the standard errors take no account of that."
 
@@ -57,6 +51,7 @@ class PathState:
     rows: Rows
     problem: paths.Problem
     fit_path: Callable[..., Path]
+    unpenalized: Callable[[Sample, Rows, Any], Fit]  # fits the same family, with a `vcov`
     working: Any = None
 
     def pick(self, index: Any) -> "PathState":
@@ -84,11 +79,11 @@ class PathState:
         return df, deviance + 2 * count, deviance + xp.log(n) * count
 
     def refit(self, path: Path, options: dict[str, Any]) -> Fit:
-        sample, settings = self.sample, self.problem.settings
-        vcov = options.pop("vcov", "HC1" if "weights" in sample.vectors and not settings.gaussian else "classical")
+        sample, vcov = self.sample, options.pop("vcov", None)
         if options:
             raise InputError(f"refit takes only vcov=, not {next(iter(options))}=.")
-        xp, coef, factors, design = namespace(path.coef, self.problem.factors, sample.designs[0])
+        xp, coef, factors = namespace(path.coef, self.problem.factors)
+        design = namespace(sample.designs[0])[1]
         selected = (coef != 0) | (factors == 0)
         count = len(coef) if xp is not np else int(selected.sum())
         if not 0 < count <= sample.n:
@@ -105,12 +100,5 @@ class PathState:
         else:  # the shape cannot depend on the selection, so the other columns are emptied and get NaN
             designs = (design * xp.where(path.status == Status.BAD_INPUT, xp.nan, selected)[:, None],)
         rows = self.rows._replace(X=dataclasses.replace(sample, designs=designs).exact_designs(self.rows.weights))
-        request = Request("classical", LEAST_SQUARES if settings.gaussian else (*LIKELIHOOD, "expected"))
-        request = request.switched(vcov, sample)
         sample = dataclasses.replace(sample, selected=None if xp is np else selected, remarks=(_IGNORES_SELECTION,))
-        if settings.gaussian:
-            return linear_fit("Least squares", FitState(sample, rows, least_squares(rows, settings.intercept), request))
-        predictor = CountPredictor.of(settings.model, sample) if isinstance(settings.model, Count) else None
-        return fit_likelihood(
-            settings.model, sample, rows, request, Options.checked("newton", None, None), predictor=predictor
-        )
+        return self.unpenalized(sample, rows, vcov)

@@ -14,10 +14,10 @@ from jax import Array, lax
 
 from jaxecon.errors import Status
 from jaxecon.numerics.elementwise import safe_divide, weigh
-from jaxecon.penalized import problem as penalized
 from jaxecon.penalized.paths import Problem, Solved, finish_path, hat_diagonal, solve_fold, training_fold
-from jaxecon.penalized.problem import Data, Settings
+from jaxecon.penalized.problem import Data, Settings, held_out, in_row_space, prepare
 from jaxecon.rows.blocks import Rows
+from jaxecon.runtime import platform
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import is_traced, rarely, unvmap_any
 from jaxecon.runtime.derivatives import frozen, with_tangents_of
@@ -45,7 +45,8 @@ def solve_path(problem: Problem, rows: Rows, lams: Array, folds: Any) -> Solved:
         )
     # The whole sample is one more fold, with nothing held out.
     positions = np.concatenate([np.full_like(folds[:1], len(problem.data.y)), folds])
-    run = _in_one_program if is_traced(problem, lams) or inside_a_trace() else _in_threads
+    threaded = platform.current(problem).has_cache and not is_traced(problem, lams) and not inside_a_trace()
+    run = _in_threads if threaded else _in_one_program
     return _pool_folds(problem, *run(problem, rows, lams, positions))
 
 
@@ -65,7 +66,8 @@ def _in_threads(problem: Problem, rows: Rows, lams: Array, positions: np.ndarray
     return whole[0], scores
 
 
-def _in_one_program(problem: Problem, rows: Rows, lams: Array, positions: np.ndarray) -> tuple[Array, _Score]:
+@compiled()
+def _in_one_program(problem: Problem, rows: Rows, lams: Array, positions: Array) -> tuple[Array, _Score]:
     fixed, fixed_lams = frozen((problem, lams))
 
     def score(own: Array) -> tuple[Array, _Score, Array]:
@@ -76,7 +78,7 @@ def _in_one_program(problem: Problem, rows: Rows, lams: Array, positions: np.nda
     def all_apart(operands: tuple[Problem, Rows, Array]) -> _Score:
         return lax.map(lambda own: _score_apart(own, *operands), positions)
 
-    few = len(positions) * len(problem.factors) ** 2 <= _BATCHED_FOLD_ENTRIES
+    few = len(positions) * len(problem.factors) ** 2 <= platform.current().chunk(_BATCHED_FOLD_ENTRIES)
     coefs, scores, lost_digits = jax.vmap(score)(positions) if few else lax.map(score, positions)
     scores = rarely(problem.data.valid & lost_digits.any(), all_apart, frozen((problem, rows, lams)), scores)
     return (
@@ -87,7 +89,7 @@ def _in_one_program(problem: Problem, rows: Rows, lams: Array, positions: np.nda
 
 def _score_apart(positions: Any, problem: Problem, rows: Rows, lams: Array) -> _Score:
     """Score a fold that is centered, scaled and summed on its own rows."""
-    data, sums = penalized.prepare(problem.settings, _without(rows, positions), len(problem.data.y))
+    data, sums = prepare(problem.settings, _without(rows, positions), len(problem.data.y))
     own = dataclasses.replace(problem, data=data._replace(valid=problem.data.valid), sums=sums)
     coefs, status = solve_fold(own, own.no_rows(), lams)
     return _Score(status, *_held_out_error(own.settings, data._replace(weights=problem.data.weights), positions, coefs))
@@ -106,7 +108,7 @@ def _row_errors(settings: Settings, data: Data, coefs: Array) -> Array:
 
 @compiled("settings")
 def _held_out_error(settings: Settings, data: Data, positions: Array, coefs: Array) -> tuple[Array, Array]:
-    held = penalized.held_out(data, positions)
+    held = held_out(data, positions)
     weight = held.weights.sum()
     return safe_divide(weigh(held.weights, _row_errors(settings, held, coefs)).sum(1), weight), weight
 
@@ -141,7 +143,7 @@ def _leverage_corrected(problem: Problem, lams: Array, coefs: Array) -> tuple[Ar
     """Return the `(rows, lams)` errors, and mark the rows where they cannot be trusted."""
     data, fold = frozen(problem.data), training_fold(problem, problem.no_rows())
     if problem.settings.wide:
-        data, fold, _ = penalized.in_row_space(problem.settings, data, fold, problem.known_free())
+        data, fold, _ = in_row_space(problem.settings, data, fold, problem.known_free())
     assert fold.gram is not None
     pencil = Pencil.of(fold.gram, fold.penalty.l2, fold.penalty.usable)
     leverage = pencil.gains(frozen(lams)) @ jnp.square(pencil.vectors.T @ data.design) * fold.weights

@@ -1,18 +1,20 @@
 """The sandwich covariance of a quantile fit, under each estimate of the density."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxecon.core.optimum import Inferred, Optimum, infer
+from jaxecon.core import inference
+from jaxecon.core.inference import Inferred, infer
+from jaxecon.core.optimum import Optimum
 from jaxecon.covariance.cluster import Clustered
-from jaxecon.covariance.sandwich import Covariance, Sandwich
+from jaxecon.covariance.sandwich import Covariance, CovarianceEstimator, Sandwich
 from jaxecon.errors import Status
-from jaxecon.index.loss import IndexLoss, IndexScorer
-from jaxecon.linear.least_squares import Linear
+from jaxecon.index.objective import IndexScorer
+from jaxecon.linear.least_squares import linear_scorer
 from jaxecon.numerics.elementwise import safe_divide
 from jaxecon.numerics.linalg import gram, inflation, inverse, mask_to_identity
 from jaxecon.quantiles import sparsity
@@ -65,15 +67,19 @@ def _constant_hessian(solved: Solved, problem: Problem, room: int) -> Array:
     return jnp.where((median.status == Status.OK) & (slope > 0), problem.meat / slope, jnp.nan)
 
 
-def hessian(solved: Solved, problem: Problem, kind: str, room: int) -> Array:
-    """Return `sum f x x'` under one estimate of the density `f`."""
-    if kind == "nid":
-        return _difference_hessian(*(solve(tau, problem) for tau in _neighbors(solved.tau, problem)), problem)
-    return (
-        _constant_hessian(solved, problem, room)
-        if kind == "iid"
-        else gram(problem.program.design, _kernel_weights(solved, problem))
-    )
+class Density(NamedTuple):
+    """One estimate of the density `f`. The iid one reads at most `room` residuals."""
+
+    kind: str
+    room: int = 0
+
+    def __call__(self, solved: Solved, problem: Problem) -> Array:
+        """Return `sum f x x'`."""
+        if self.kind == "nid":
+            return _difference_hessian(*(solve(tau, problem) for tau in _neighbors(solved.tau, problem)), problem)
+        if self.kind == "iid":
+            return _constant_hessian(solved, problem, self.room)
+        return gram(problem.program.design, _kernel_weights(solved, problem))
 
 
 def regular_inverse(matrix: Array, keep: Array) -> tuple[Array, Array]:
@@ -87,19 +93,28 @@ def regular_inverse(matrix: Array, keep: Array) -> tuple[Array, Array]:
 def score_rows(solved: Solved, problem: Problem) -> tuple[IndexScorer, Rows]:
     """Return a scorer and rows whose scores are `x (tau - 1[r < 0])`, up to sign."""
     program = problem.program
-    slopes = solved.tau - (working_fit(solved, program)[1] < 0)
-    scorer = IndexScorer(IndexLoss(Linear(), (None,)), jnp.zeros_like(problem.start))
-    return scorer, Rows((program.design[None],), slopes[None], program.weights[None], problem.counts[None])
+    signs = solved.tau - (working_fit(solved, program)[1] < 0)
+    rows = Rows((program.design[None],), signs[None], program.weights[None], problem.counts[None])
+    return linear_scorer(len(problem.start)), rows
 
 
-def on_one_run(estimator: Clustered, length: int) -> Clustered:
+@compiled()
+def influence(fit: tuple[Solved, Optimum, Array], problem: Problem) -> Array:
+    """Return each observation's first-order effect on the coefficients, `(rows, k)`, given the Hessian."""
+    solved, optimum, curvature = fit
+    (bread, regular), (scorer, rows) = regular_inverse(curvature, optimum.keep), score_rows(solved, problem)
+    optimum = dataclasses.replace(optimum, scorer=scorer, bread=jnp.where(regular, bread, jnp.nan))
+    return inference.influence(rows, optimum)[0].T
+
+
+def on_one_run(estimator: Any, length: int) -> Any:
     """Lay the cluster codes out as the problem's rows are."""
     return jax.tree.map(lambda codes: unblock(codes, length)[None], estimator)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _QuantileCovariance:
+class _QuantileCovariance(CovarianceEstimator):
     meat: Array
     regular: Array
     clustered: Clustered | None
@@ -120,7 +135,7 @@ def covariance(
     scorer, rows = score_rows(solved, problem)
     clustered = None if estimator is None else on_one_run(estimator, len(problem.counts))
     estimator = _QuantileCovariance(solved.tau * (1 - solved.tau) * problem.meat, regular, clustered)
-    return infer(estimator, rows, dataclasses.replace(optimum, scorer=scorer, bread=bread), n_dropped, False)
+    return infer(estimator, rows, dataclasses.replace(optimum, scorer=scorer, bread=bread), n_dropped)
 
 
 @compiled()

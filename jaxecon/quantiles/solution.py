@@ -17,7 +17,9 @@ from jaxecon.numerics.elementwise import safe_divide
 from jaxecon.numerics.factorizations import inverse_root, solve_square
 from jaxecon.numerics.linalg import gram, mask_to_identity
 from jaxecon.numerics.selection import first_true, weighted_quantile
-from jaxecon.rows.blocks import Rows, concatenate_rows, take, unblock
+from jaxecon.rows.blocks import Rows, take, unblock
+from jaxecon.rows.reduction import concatenate_rows
+from jaxecon.runtime import platform
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import is_traced, namespace, pvary
 from jaxecon.runtime.threads import map_on_cores
@@ -61,7 +63,7 @@ def over_taus(function: Callable[..., Any], batched: Any, shared: Any) -> Any:
 def over_groups(function: Callable[..., Any], batched: Any, shared: Any) -> Any:
     """Do as `over_taus` for a function of a few taus at once, which lets them share their passes over the rows."""
     shape = np.shape(jax.tree.leaves(batched)[0])
-    size = min(math.prod(shape), _GROUP)
+    size = min(math.prod(shape), _GROUP if platform.current(shared).has_cache else 1)
     _, batched = namespace(batched)
     positions = np.minimum(np.arange(-(-math.prod(shape) // size) * size), math.prod(shape) - 1).reshape(-1, size)
     groups = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[len(shape) :])[positions], batched)
@@ -129,7 +131,8 @@ def solve_from(guess: tuple[Array, Array | Window, Array | bool], problem: Probl
 
 def solve_all(taus: Any, problem: Problem) -> Solved:
     """Solve at every tau. On a fine grid over many rows, most start between their neighbors' solutions."""
-    if np.size(taus) < 3 * _STRIDE or is_traced(taus, problem) or not screens(*problem.program.design.shape):
+    in_turn = np.size(taus) >= 3 * _STRIDE and not is_traced(taus, problem) and platform.current(problem).has_cache
+    if not in_turn or not screens(*problem.program.design.shape):
         return over_taus(solve, taus, (problem,))
     order = np.argsort(taus)
     first = order[np.union1d(np.arange(0, len(taus), _STRIDE), len(taus) - 1)]
@@ -169,7 +172,7 @@ def null_objectives(taus: Any, program: LinearProgram, intercept: bool) -> Any:
 
 
 @compiled()
-def describe(solved: Solved, null_objective: Any, problem: Problem, rows: Rows | None) -> Optimum:
+def optimum_at(solved: Solved, null_objective: Any, problem: Problem, rows: Rows | None) -> Optimum:
     """Return the estimate with its fit statistics. Given the raw `rows`, it is solved from them to the last digit."""
     program, tau = problem.program, solved.tau
     theta, resid = working_fit(solved, program)
@@ -179,9 +182,9 @@ def describe(solved: Solved, null_objective: Any, problem: Problem, rows: Rows |
         coef = _through(interpolated.X[0], interpolated.y, program.pinned)
     objective = check(0.0, resid, tau) @ program.weights
     return Optimum(
-        scorer=None,
+        scorer=None,  # type: ignore[arg-type]  # it and the bread come with the covariance
         theta=theta,
-        bread=problem.meat,
+        bread=None,  # type: ignore[arg-type]
         keep=~program.pinned,
         coef=coef,
         to_coef=problem.to_coef,
@@ -200,5 +203,5 @@ def describe(solved: Solved, null_objective: Any, problem: Problem, rows: Rows |
 
 
 @compiled()
-def describe_group(group: tuple[Solved, Array], problem: Problem, rows: Rows) -> Optimum:
-    return lax.map(lambda one: describe(*one, problem, rows), group)
+def optima_at(group: tuple[Solved, Array], problem: Problem, rows: Rows) -> Optimum:
+    return lax.map(lambda one: optimum_at(*one, problem, rows), group)

@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxecon.data.names import show_all
 from jaxecon.errors import InputError
-from jaxecon.numerics.distributions import f_tail
 from jaxecon.report.selection import shown
 from jaxecon.results.estimates import Inference
 from jaxecon.results.fit import Fit
@@ -40,11 +39,11 @@ def augment(fit: Fit) -> Any:
     sample = fit.state("augment").sample
     if is_traced(fit):
         raise InputError("augment() needs concrete numbers.")
-    parts, columns = {"fitted": fit.fitted}, {}
+    parts, columns = {"fitted": fit.fitted}, dict[str, Any]()
     with contextlib.suppress(InputError):  # an outcome that is a bracket has none
         parts["resid"] = fit.resid
     by_tau = np.ndim(fit.coef) > 1
-    labels = show_all(np.asarray(fit.tau).tolist()) if by_tau else fit.info.predictor.outcomes()
+    labels = show_all(np.asarray(fit.tau).tolist()) if by_tau else fit.predictor("augment").outcomes()
     for name, values in parts.items():
         placed = np.full((len(sample.used()), max(len(labels), 1)), np.nan)
         placed[sample.used()] = np.asarray(values).T if by_tau else np.asarray(values).reshape(sample.n, -1)
@@ -52,27 +51,7 @@ def augment(fit: Fit) -> Any:
     return pd.DataFrame(columns, sample.table.labels())
 
 
-def anova(fit: Fit) -> Any:
-    """Return each term's sum of squares given those before it, with its classical F test."""
+def frame(columns: dict[str, Any], index: list[str]) -> Any:
     import pandas as pd
 
-    state = fit.state("anova")
-    if is_traced(fit) or state.transformed == "constrained":
-        raise InputError("anova needs a concrete fit without constraints.")
-    if fit.info.vcov_name != "classical":
-        raise InputError("anova's F tests assume the classical covariance. Use je.wald, or fit.with_vcov('classical').")
-    coding, keep = state.sample.codings[0], np.asarray(state.optimum.keep)
-    # The working coordinates are triangular in the columns, so the Cholesky factor adds the columns in order.
-    factor = np.linalg.cholesky(np.linalg.inv(np.asarray(state.optimum.bread)[np.ix_(keep, keep)]))
-    squares = ((np.asarray(state.optimum.theta)[keep] @ factor) ** 2)[int(coding.intercept) :]
-    rounding = (np.abs(np.asarray(fit.coef)) <= np.asarray(fit.stats["noise"]))[keep][int(coding.intercept) :]
-    owners, terms = pd.factorize(np.asarray(coding.terms, object)[keep][int(coding.intercept) :])
-    df = np.append(np.bincount(owners), int(fit.df_resid))
-    sums = np.append(np.bincount(owners, squares), float(fit.stats["rss"]))
-    # In a perfect fit, terms after the last real one explain only rounding.
-    idle = np.logical_and.accumulate((np.bincount(owners, ~rounding) == 0)[::-1])[::-1]
-    with np.errstate(all="ignore"):
-        means = sums / df
-        stats = np.where(np.append(idle, True), np.nan, means / means[-1])
-    columns = {"df": df, "sum_sq": sums, "mean_sq": means, "F": stats, "pvalue": f_tail(stats, df, df[-1])}
-    return pd.DataFrame(columns, [*terms, "Residuals"])
+    return pd.DataFrame(columns, index)

@@ -89,7 +89,7 @@ def coefficient_frame(result: Inference) -> Any:
 def statistic(result: Inference, key: str) -> Any:
     """Return the statistic that maketables asks for by `key`, or None if the result has none."""
     if key == "se_type":
-        return as_text(describe_covariance(result) if isinstance(result, Fit) else result.description.vcov_name)
+        return as_text(describe_covariance(result) if isinstance(result, Fit) else result.vcov_info.name)
     if key == "n_clusters":
         return int(np.min(result.stats[key])) if key in getattr(result, "stats", ()) else None  # type: ignore[attr-defined]
     if key in ("fvalue", "f_pvalue"):

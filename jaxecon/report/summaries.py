@@ -11,19 +11,25 @@ from jaxecon.report.layout import MAX_ROWS, Facts, Grid, Summary, count, number,
 from jaxecon.report.selection import shown
 from jaxecon.results.estimates import Estimates, Inference
 from jaxecon.results.fit import Fit
+from jaxecon.results.info import Capability
 from jaxecon.results.test import Test
 from jaxecon.runtime.control import is_traced
 
-_STATISTICS = {
-    "least squares": [
-        ("R-squared", "r2"),
-        ("Adjusted R-squared", "r2_adj"),
-        ("Residual std. error", "sigma"),
-    ],
-    "likelihood": [("Null log-likelihood", "loglik_null"), ("McFadden R-squared", "r2_mcfadden")],
-    "objective": [("Objective", "objective")],
-    "quantile": [("Sum of check losses", "objective"), ("Pseudo R-squared", "r2_pseudo")],
-}
+# Each is shown if the model has the capability and defines it.
+_STATISTICS = [
+    ("Log-likelihood", "loglik", Capability.NONE),
+    ("R-squared", "r2", Capability.NONE),
+    ("Adjusted R-squared", "r2_adj", Capability.NONE),
+    ("Residual std. error", "sigma", Capability.NONE),
+    ("Null log-likelihood", "loglik_null", Capability.LIKELIHOOD),
+    ("McFadden R-squared", "r2_mcfadden", Capability.NONE),
+    ("Sum of check losses", "objective", Capability.QUANTILES),
+    ("Pseudo R-squared", "r2_pseudo", Capability.NONE),
+    ("AIC", "aic", Capability.NONE),
+    ("BIC", "bic", Capability.NONE),
+    ("Pearson dispersion", "dispersion", Capability.NONE),
+    ("Autocorrelation", "rho", Capability.NONE),
+]
 
 
 def summarize(result: Any, level: float, **chosen: Any) -> Summary:
@@ -74,20 +80,20 @@ def _batch(title: str, shape: tuple[int, ...], *facts: tuple[str, str]) -> Summa
 
 def describe_covariance(fit: Fit) -> str:
     """Name the covariance with its settings."""
-    name = fit.info.vcov_name
+    name = fit.info.vcov.name
     if "n_clusters" in fit.stats:
         return f"{name} ({' and '.join(map(count, np.asarray(fit.stats['n_clusters'])))} clusters)"
     return f"{name}, {int(fit.stats['lags'])} lags" if "lags" in fit.stats else name
 
 
 def _header(fit: Fit) -> Facts:
-    pairs = [("Groups" if fit.info.title == "Conditional logit" else "Observations", count(fit.nobs))]
+    pairs = [(fit.info.counted, count(fit.nobs))]
     if int(fit.n_dropped):
         pairs.append(("Dropped for missing values", count(fit.n_dropped)))
     pairs += fit.info.remarks
-    if fit.info.weighting:
-        pairs.append(("Weighted by", fit.info.weighting))
-    if fit.info.family == "least squares":
+    if fit.info.weights:
+        pairs.append(("Weighted by", " and ".join(fit.info.weights)))
+    if fit.can(Capability.LEAST_SQUARES):
         pairs.append(("Residual df", count(fit.df_resid)))
     if int(fit.status) != Status.OK:
         pairs.append(("Status", Status(int(fit.status)).name))
@@ -97,17 +103,16 @@ def _header(fit: Fit) -> Facts:
 
 
 def _footer(fit: Fit) -> Facts:
-    wanted = [("Log-likelihood", "loglik"), *_STATISTICS[fit.info.family], ("AIC", "aic"), ("BIC", "bic")]
-    pairs = [(label, number(getattr(fit, name))) for label, name in wanted if hasattr(fit, name)]
+    pairs = [
+        (label, number(getattr(fit, name)))
+        for label, name, needs in _STATISTICS
+        if fit.can(needs) and hasattr(fit, name)
+    ]
     if hasattr(fit, "r2") and int(fit.stats["df_total"]) == int(fit.nobs):  # there is no intercept
         pairs = [(label.replace("R-squared", "R-squared, uncentered"), value) for label, value in pairs]
-    if hasattr(fit, "dispersion"):
-        pairs.append(("Pearson dispersion", number(fit.dispersion)))
-    if hasattr(fit, "rho"):
-        pairs.append(("Autocorrelation", number(fit.rho)))
     if hasattr(fit, "n_outside"):
         pairs.append(("Fitted outside [0, 1]", count(fit.n_outside)))
-    return Facts(pairs)
+    return Facts(pairs or [("Objective", number(fit.objective))])
 
 
 def describe_test(test: Test) -> str:
@@ -125,7 +130,7 @@ def _(fit: Fit, level: float, **chosen: Any) -> Summary:
     title = f"{fit.info.title}: {fit.info.outcome}" if fit.info.outcome else fit.info.title
     shape = np.shape(fit.status)
     rows = shown(fit.names, **chosen)
-    notes = () if fit._state is None else (*fit._state.notes, *fit._state.sample.remarks)
+    notes = () if fit._state is None else (*fit._state.applied.notes, *fit._state.sample.remarks)
     notes = (_hidden(fit, rows), *notes)
     if is_process(fit):
         return render(title, _header(fit[0]), *_quantile_process(fit, rows), *notes)
@@ -135,7 +140,7 @@ def _(fit: Fit, level: float, **chosen: Any) -> Summary:
             shape,
             ("Converged", f"{count(np.sum(np.asarray(fit.converged)))} of {count(np.prod(shape))}"),
         )
-    if fit.info.family == "quantile":
+    if fit.can(Capability.QUANTILES):
         title += f", tau = {float(fit.tau):g}"
     tested = "overall" in fit.stats and not np.isnan(float(fit.stats["overall"]))
     overall = f"All slopes zero: {describe_test(fit.overall)}" if tested else ""
@@ -177,7 +182,7 @@ def _(estimates: Estimates, level: float, **chosen: Any) -> Summary:
         grids = [
             grid._replace(headings=[f"tau = {tau}", *grid.headings[1:]]) for grid, tau in zip(grids, taus, strict=True)
         ]
-    facts = Facts([("Observations", count(parts[0].nobs)), ("Std. errors", estimates.vcov_name)])
+    facts = Facts([("Observations", count(parts[0].nobs)), ("Std. errors", estimates.vcov_info.name)])
     return render(title, facts, *grids, _hidden(estimates, rows), *estimates.notes)
 
 

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 
 from jaxecon.errors import InputError
-from jaxecon.runtime.control import is_traced, to_device
+from jaxecon.runtime.control import is_traced, on_device, to_device
 
 T = TypeVar("T")
 _FEW = 64  # numbers; more may be one for each row, in a shape that never recurs
@@ -29,7 +29,7 @@ def derived(compute: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with np.errstate(all="ignore"):
             value = compute(*args, **kwargs)
-        return value if is_traced(value) else to_device(np.asarray(value), np.size(value) <= _FEW)
+        return value if is_traced(value) or on_device(value) else to_device(np.asarray(value), np.size(value) <= _FEW)
 
     return wrapper
 
@@ -48,12 +48,12 @@ class Displayed:
         return self.summary()._repr_html_()
 
 
-class HoldsData:
+class HoldsData(Generic[T]):
     """A result that keeps its data until it crosses a JAX transformation."""
 
-    _state: Any
+    _state: T | None
 
-    def state(self, wanted: str) -> Any:
+    def state(self, wanted: str) -> T:
         """Return the result's hold on its data, or say why it has none."""
         if self._state is None:
             kind = type(self).__name__.lower()

@@ -11,6 +11,7 @@ from jaxecon.errors import InputError, UndefinedError
 from jaxecon.numerics.distributions import critical_value, two_sided
 from jaxecon.numerics.special import INVERSE_LINKS
 from jaxecon.results.display import Displayed, derived, pytree, report, static, transient
+from jaxecon.results.info import VcovInfo
 from jaxecon.runtime.control import is_traced, namespace
 
 
@@ -28,14 +29,19 @@ class Inference(Displayed):
     names: Sequence[Any]
     se: Any
     stat: Any
+    vcov_info: VcovInfo
 
     @property
     def description(self) -> Any:
-        """What has the result's `title`, `outcome` and `vcov_name`."""
+        """What has the result's `title` and `outcome`."""
         raise NotImplementedError
 
     def factored_vcov(self) -> tuple[Any, Any]:
         """Return `L`, or None for the identity, and `V`, with no NaN in it, such that the covariance is `L V L'`."""
+        raise NotImplementedError
+
+    def freedom(self) -> Any:
+        """Return a function that gives the `Freedom` of contrasts in `V`, if they have their own and it is known."""
         raise NotImplementedError
 
     @property
@@ -119,7 +125,7 @@ class Estimates(Inference):
     names: Sequence[Any] = static()
     title: str = static()
     outcome: str = static(default="")
-    vcov_name: str = static(default="")
+    vcov_info: VcovInfo = static(default=VcovInfo())
     # Where a range is bounded, inference is done on an unbounded scale and mapped back through `link`.
     latent: tuple[Any, Any] | None = None
     link: str = static(default="")
@@ -127,7 +133,12 @@ class Estimates(Inference):
     tested: bool = static(default=True)
     notes: tuple[str, ...] = static(default=())
     tau: Any = None  # the quantile of the fit
+    status: Any = None  # of the fit
     details: Any = transient()
+    _freedom: Any = transient()
+
+    def freedom(self) -> Any:
+        return self._freedom
 
     @property
     def description(self) -> "Estimates":

@@ -1,43 +1,28 @@
 """The result of an estimator."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
 
 import jax.numpy as jnp
 
 from jaxecon.errors import InputError, Status, UndefinedError
 from jaxecon.results.display import HoldsData, derived, pytree, report, static, transient
 from jaxecon.results.estimates import Estimates, Inference
+from jaxecon.results.info import MODELS_WITH, Capability, Info, Predicts, Solutions, VcovInfo
 from jaxecon.results.test import Test
 from jaxecon.runtime.control import namespace
 
-
-@dataclasses.dataclass(frozen=True)
-class Info:
-    """What a fit is, apart from its numbers."""
-
-    title: str
-    outcome: str
-    names: tuple[str, ...]
-    family: str  # "least squares", "likelihood", "objective" or "quantile"
-    predictor: Any = None  # maps new data and coefficients to predictions
-    vcov_name: str = ""
-    weighting: str = ""
-    structure: Any = None  # of a user's parameters
-    remarks: tuple[tuple[str, str], ...] = ()  # labelled values for the head of the summary
-
-
-class Solutions(NamedTuple):
-    """The coefficients that fit equally well, where columns are collinear or rows are separated."""
-
-    coef: Any  # one of them, with no NaN
-    null: Any  # the directions to the others, as columns over the designs' own coefficients
-    noise: tuple[Any, ...]  # for each design, by how much a value may be off before its row counts as another
+if TYPE_CHECKING:
+    from jaxecon.core.state import FitState
+    from jaxecon.covariance.sandwich import Freedom
+    from jaxecon.linear.state import LinearState
+    from jaxecon.quantiles.state import QuantileState
 
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Fit(Inference, HoldsData):
+class Fit(Inference, HoldsData["FitState"]):
     """An estimated model. It is a pytree: after `vmap`, every field and property has the batch axes in front.
 
     What needs the data, such as `resid` and `with_vcov`, works on a concrete fit and inside a transformed
@@ -57,7 +42,7 @@ class Fit(Inference, HoldsData):
     info: Info = static()
     solutions: Solutions | None = None
     learned: tuple[Any, ...] = ()  # the traced numbers that a formula's terms hold
-    _state: Any = transient()
+    _state: "FitState | None" = transient()
 
     @property
     def names(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -88,14 +73,31 @@ class Fit(Inference, HoldsData):
         return namespace(self.status)[1] == int(Status.OK)
 
     @property
+    def vcov_info(self) -> VcovInfo:  # type: ignore[override]
+        return self.info.vcov
+
+    @property
     def description(self) -> Info:
         return self.info
 
     def factored_vcov(self) -> tuple[Any, Any]:
         if self._state is not None:
-            return self._state.optimum.to_coef, self._state.covariance
+            return self._state.optimum.to_coef, self._state.applied.working_vcov
         xp, vcov = namespace(self.vcov)
         return None, xp.nan_to_num(vcov)
+
+    def freedom(self) -> "Callable[[], Freedom | None] | None":
+        return self._state.freedom if self.info.vcov.own_df and self._state is not None else None
+
+    def can(self, capability: Capability) -> bool:
+        return capability in self.info.capabilities
+
+    def require(self, capability: Capability, wanted: str) -> None:
+        """Refuse what does not apply to this model."""
+        if not self.can(capability):
+            raise UndefinedError(
+                f"{wanted} applies to {MODELS_WITH[capability]}, not to this model ({self.info.title})."
+            )
 
     @property
     def params(self) -> Any:
@@ -104,23 +106,23 @@ class Fit(Inference, HoldsData):
             return self.coef
         return self.info.structure.unflatten(jnp.asarray(self.coef))
 
-    def _fact(self, name: str, wanted: str | None = None) -> Any:
+    def _stat(self, name: str, wanted: str | None = None) -> Any:
         if name not in self.stats:
             raise UndefinedError(f"{wanted or name} is not defined for this model ({self.info.title}).")
         return self.stats[name]
 
     def _on_host(self, wanted: str, *names: str) -> tuple[Any, ...]:
-        return namespace(self.nobs, *(self._fact(name, wanted) for name in names))
+        return namespace(self.nobs, *(self._stat(name, wanted) for name in names))
 
     @property
     def loglik(self) -> Any:
         """The maximized log-likelihood."""
-        return self._fact("loglik")
+        return self._stat("loglik")
 
     @property
     def loglik_null(self) -> Any:
         """The log-likelihood with all slopes zero."""
-        return self._fact("loglik_null")
+        return self._stat("loglik_null")
 
     @property
     @derived
@@ -148,8 +150,7 @@ class Fit(Inference, HoldsData):
     def r2_mcfadden(self) -> Any:
         """`1 - loglik / loglik_null`, in a likelihood model."""
         _, _, loglik, null, _ = self._on_host("r2_mcfadden", "loglik", "loglik_null", "n_slopes")
-        if self.info.family != "likelihood":
-            raise UndefinedError(f"r2_mcfadden is not defined for this model ({self.info.title}).")
+        self.require(Capability.LIKELIHOOD, "r2_mcfadden")
         return 1 - loglik / null
 
     @property
@@ -170,25 +171,25 @@ class Fit(Inference, HoldsData):
     @derived
     def r2_adj(self) -> Any:
         """R² adjusted for the degrees of freedom."""
-        xp, r2, df_total, df_resid = namespace(self.r2, self._fact("df_total", "r2_adj"), self.df_resid)
+        xp, r2, df_total, df_resid = namespace(self.r2, self._stat("df_total", "r2_adj"), self.df_resid)
         return xp.where(df_resid > 0, 1 - (1 - r2) * df_total / df_resid, xp.nan)
 
     @property
     @derived
     def sigma(self) -> Any:
         """The residual standard error."""
-        xp, rss, df_resid = namespace(self._fact("rss", "sigma"), self.df_resid)
+        xp, rss, df_resid = namespace(self._stat("rss", "sigma"), self.df_resid)
         return xp.where(df_resid > 0, xp.sqrt(rss / df_resid), xp.nan)
 
     @property
     def r2_pseudo(self) -> Any:
         """Koenker and Machado's `1 - objective / objective without regressors`, in quantile regression."""
-        return self._fact("r2_pseudo")
+        return self._stat("r2_pseudo")
 
     @property
     def n_outside(self) -> Any:
         """The number of fitted values outside [0, 1], in a linear probability model."""
-        return self._fact("n_outside")
+        return self._stat("n_outside")
 
     @property
     @derived
@@ -201,31 +202,42 @@ class Fit(Inference, HoldsData):
     @property
     def rho(self) -> Any:
         """The errors' autocorrelation, in `fgls` with AR(1) errors."""
-        return self._fact("rho")
+        return self._stat("rho")
 
     @property
     def tau(self) -> Any:
         """The quantile that was fitted."""
-        return self._fact("tau")
+        return self._stat("tau")
 
     @property
     def overall(self) -> Test:
         """The test that all slopes are zero."""
-        stat, df = self._fact("overall"), self.stats["n_slopes"]
-        if self.info.family == "least squares":
+        stat, df = self._stat("overall"), self.stats["n_slopes"]
+        if "overall_df" in self.stats:
             return Test(stat, (df, self.stats["overall_df"]), "F test that all slopes are zero", symbol="F")
-        kind = "LR" if self.info.vcov_name.startswith("classical") else "Wald"
+        kind = "LR" if self.info.vcov.classical else "Wald"
         return Test(stat, df, f"{kind} test that all slopes are zero", symbol=f"{kind} chi2")
 
     @property
     def fitted(self) -> Any:
         """The predicted response for each row used."""
-        return self.state("fitted").predict(self, "response")
+        self.state("fitted")
+        return self.predict()
 
     @property
     def resid(self) -> Any:
         """The outcome less the predicted response, for each row used."""
         return self.state("resid").resid(self)
+
+    @property
+    def influence(self) -> Any:
+        """Each observation's first-order effect on `coef`, shape `(n, k)`. Its cross product is the HC0 covariance."""
+        return self.state("influence").influence()
+
+    @property
+    def leverage(self) -> Any:
+        """Each observation's diagonal entry of the hat matrix, on the working weights outside least squares."""
+        return self.state("leverage").leverage()
 
     @property
     def used(self) -> Any:
@@ -245,19 +257,19 @@ class Fit(Inference, HoldsData):
         `kind` is `"response"`, `"index"` or one that the model adds. A fit with an offset takes `offset=`.
         """
         if new is None:
-            return self.state("predict() without new data").predict(self, kind, **options)
-        return self._predictor("predict").predict(self, new, kind, **options)
+            self.state("predict() without new data")
+        return self.predictor("predict").predict(self, new, kind, **options)
 
     def predictions(self, new: Any = None, kind: str = "response", **options: Any) -> Estimates:
         """Predict with standard errors and intervals.
 
         `at={"age": [30, 40]}` replaces `new` by a grid with all else at its mean. With `average=True` it imposes
-        those values on every row and averages, as Stata's `margins` does, and `by=` averages within groups. In least squares,
-        `interval="prediction"` covers a new outcome and not only its mean.
+        those values on every row and averages, as Stata's `margins` does, and `by=` averages within groups. In least
+        squares, `interval="prediction"` covers a new outcome and not only its mean.
         """
-        return self._predictor("predictions").predictions(self, new, kind, **options)
+        return self.predictor("predictions").predictions(self, new, kind, **options)
 
-    def _predictor(self, wanted: str) -> Any:
+    def predictor(self, wanted: str) -> Predicts:
         if self.info.predictor is None:
             raise InputError(f"{wanted} is not defined for this model ({self.info.title}): it has no mean function.")
         return self.info.predictor
@@ -270,11 +282,11 @@ class Fit(Inference, HoldsData):
         """Return lower and upper confidence limits, shape `(k, 2)`. Quantile fits also take `method="rank"`."""
         if method == "wald":
             return super().confint(level)
-        if method != "rank" or self.info.family != "quantile":
+        if method != "rank" or not self.can(Capability.QUANTILES):
             raise InputError(f"method={method!r} is not available: it is 'wald', or 'rank' for a quantile fit.")
-        return self.state("A rank interval").rank_interval(self, level)
+        return cast("QuantileState", self.state("A rank interval")).rank_interval(self, level)
 
     def anova(self) -> Any:
         """Return the sequential analysis of variance, a row for each term, as a pandas frame."""
-        self._fact("tss", "anova")
-        return report().anova(self)
+        self.require(Capability.OWN_COLUMNS, "anova")
+        return report().frame(*cast("LinearState", self.state("anova")).anova(self))

@@ -1,12 +1,15 @@
 """The result of a penalized regression."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from jaxecon.errors import InputError, Status
 from jaxecon.results.display import Displayed, HoldsData, derived, pytree, report, static, transient
-from jaxecon.results.fit import Info
+from jaxecon.results.info import Info
 from jaxecon.runtime.control import namespace
+
+if TYPE_CHECKING:
+    from jaxecon.penalized.state import PathPredictor, PathState
 
 
 @pytree
@@ -46,7 +49,7 @@ class CrossValidation(Displayed):
 
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Path(Displayed, HoldsData):
+class Path(Displayed, HoldsData["PathState"]):
     """Coefficients, on the data's own scale, for one lambda or for each of several."""
 
     lam: Any
@@ -58,7 +61,7 @@ class Path(Displayed, HoldsData):
     info: Info = static()
     single: bool = static()  # there is no lambda axis
     learned: tuple[Any, ...] = ()  # the traced numbers that a formula's terms hold
-    _state: Any = transient()
+    _state: "PathState | None" = transient()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -94,7 +97,7 @@ class Path(Displayed, HoldsData):
 
     def predict(self, new: Any = None, kind: str = "response", **options: Any) -> Any:
         """Predict for each row of `new`, or for the rows used: shape `(n,)`, or `(len(lam), n)`."""
-        return self.info.predictor.predict_path(self, new, kind, **options)
+        return cast("PathPredictor", self.info.predictor).predict_path(self, new, kind, **options)
 
     @property
     def df(self) -> Any:

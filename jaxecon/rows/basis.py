@@ -1,7 +1,7 @@
 """Centering, orthogonalizing and finding the rank of a design."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,7 +9,9 @@ from jax import Array, lax
 from jaxecon.numerics.elementwise import safe_divide
 from jaxecon.numerics.factorizations import qr_factor, solve_upper
 from jaxecon.numerics.linalg import mask_to_identity
-from jaxecon.rows.blocks import Rows, fold_rows, sum_rows
+from jaxecon.rows.blocks import Rows
+from jaxecon.rows.reduction import fold_rows, sum_rows
+from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import pvary
 from jaxecon.runtime.precision import real, tolerance
 
@@ -29,9 +31,17 @@ class Basis(NamedTuple):
         return Basis(eye, eye, jnp.ones(size, bool), jnp.zeros_like(eye), jnp.asarray(False))
 
 
-def find_center(design: Callable[[Rows], Array], rows: Rows) -> Array:
-    """Regress each column on the first. When that is an intercept, these are the means."""
-    moments = sum_rows(lambda block: design(block) @ (block.weights * design(block)[0]), rows)
+def find_center(rows: Rows, which: int = 0) -> Array:
+    """Regress each column of one of the designs on its first. When that is an intercept, these are the means."""
+    return _as_center(sum_rows(_with_first_column, Rows((rows.X[which],), None, rows.weights, None)))
+
+
+def _with_first_column(block: Rows) -> Array:
+    return block.X[0] @ (block.weights * block.X[0][0])
+
+
+@compiled()
+def _as_center(moments: Array) -> Array:
     return safe_divide(moments, moments[0]).at[0].set(0)
 
 
@@ -45,14 +55,13 @@ def shear(center: Array) -> Array:
     return jnp.eye(len(center), dtype=center.dtype).at[0].add(-center)
 
 
-def triangular_factor(columns: Callable[[Rows], Array], size: int, rows: Rows) -> Array:
+def triangular_factor(columns: Callable[..., Array], size: int, rows: Rows, beside: tuple[Any, ...] = ()) -> Array:
     """Return `R` of the Householder QR of the `(size, rows)` columns, one block at a time."""
 
-    def absorb(factor: Array, block: Rows) -> Array:
-        stacked = jnp.concatenate([factor.T, columns(block)], axis=1)
-        return qr_factor(stacked.T)
+    def absorb(factor: Array, *block: Any) -> Array:
+        return qr_factor(jnp.concatenate([factor.T, columns(*block)], axis=1).T)
 
-    return fold_rows(absorb, jnp.zeros((size, size), real()), rows)
+    return fold_rows(absorb, jnp.zeros((size, size), real()), rows, beside)
 
 
 def orthogonalize(factor: Array, to_raw: Array, allowed: Array, may_drop: Array | bool = True) -> Basis:

@@ -4,8 +4,9 @@ A design is `(k, rows)`, and each of its `width` indices has k coefficients of i
 `(width, k, rows)`, and its indices share k coefficients.
 """
 
+import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -44,16 +45,18 @@ class Part(NamedTuple):
         return blocks.transpose(2, 0, 3, 1).reshape(width * len(self.design), -1)
 
 
-class Design(NamedTuple):
-    """One block's designs."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """One block's designs, as a linear operator."""
 
     designs: tuple[Array, ...]
-    widths: tuple[int, ...]
+    widths: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     pairs: tuple[Array | None, ...] = ()
 
     def for_reuse(self) -> "Design":
         """Do now the work that every Hessian would repeat."""
-        return self._replace(pairs=tuple(map(column_pairs, self.designs)))
+        return dataclasses.replace(self, pairs=tuple(map(column_pairs, self.designs)))
 
     def parts(self) -> Iterator[Part]:
         index = coefficient = 0
@@ -77,12 +80,12 @@ class Design(NamedTuple):
     def _estimated(self) -> list[Part]:
         return [part for part in self.parts() if part.design.shape[-2]]
 
-    def scores(self, slopes: Array) -> Array:
+    def scores(self, gradients: Array) -> Array:
         """Return each row's gradient, `(..., p, rows)`, from `(..., m, rows)` derivatives in the indices."""
-        return jnp.concatenate([part.spread(slopes[..., part.indices, :]) for part in self._estimated()], -2)
+        return jnp.concatenate([part.spread(gradients[..., part.indices, :]) for part in self._estimated()], -2)
 
-    def gradient(self, slopes: Array) -> Array:
-        return jnp.concatenate([part.collect(slopes[part.indices]) for part in self._estimated()])
+    def gradient(self, gradients: Array) -> Array:
+        return jnp.concatenate([part.collect(gradients[part.indices]) for part in self._estimated()])
 
     def hessian(self, curvatures: Array) -> Array:
         """Return the Hessian from `(m, m, rows)` second derivatives in the indices."""
@@ -104,26 +107,3 @@ class Design(NamedTuple):
         count, rows = sum(self.widths), self.designs[0].shape[-1]
         identity = jnp.eye(count, dtype=self.designs[0].dtype)
         return self.scores(jnp.broadcast_to(identity[:, :, None], (count, count, rows)))
-
-
-def row_slopes(loss: Callable[[Array], Array], indices: Array) -> tuple[Array, Array]:
-    """Return each row's derivatives in its own indices, `(m, rows)`, and its loss."""
-    values, pull_back = jax.vjp(loss, indices)
-    return pull_back(jnp.ones_like(values))[0], values
-
-
-def row_derivatives(
-    loss: Callable[[Array], Array], indices: Array, directions: Array | None = None
-) -> tuple[Array, Array, Array]:
-    """Return each row's loss and its first and second derivatives: `(rows,)`, `(m, rows)` and `(m, m, rows)`.
-
-    Given `(r, m, rows)` directions, the last is the Hessian times each of them.
-    """
-
-    def along(direction: Array) -> tuple[Array, Array, Array]:
-        tangent = jnp.zeros_like(indices) + direction
-        slopes, curvatures, values = jax.jvp(lambda u: row_slopes(loss, u), (indices,), (tangent,), has_aux=True)
-        return values, slopes, curvatures
-
-    directions = jnp.eye(len(indices), dtype=indices.dtype)[:, :, None] if directions is None else directions
-    return jax.vmap(along, out_axes=(None, None, 0))(directions)

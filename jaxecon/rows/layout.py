@@ -12,9 +12,10 @@ import psutil
 
 from jaxecon.errors import InputError
 from jaxecon.rows.blocks import unblock
-from jaxecon.runtime.control import is_traced, to_device
+from jaxecon.runtime import platform
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.control import is_traced, on_device, to_device
 from jaxecon.runtime.precision import real
-from jaxecon.runtime.threads import cores
 
 MAX_COLUMNS = 10_000
 _BLOCK = 2048
@@ -50,14 +51,25 @@ class Layout(NamedTuple):
     size: int
 
     @staticmethod
-    def choose(n: int, columns: int, padded: bool) -> "Layout":
-        if n > 2 * _BLOCK and n * columns > 2**18 and jax.default_backend() == "cpu":
-            size = _BLOCK * min(4, bucket(-(-16 // columns)))
+    def choose(n: int, columns: int, padded: bool, *data: Any) -> "Layout":
+        """Suit the device of `data`. If they are `padded`, similar lengths give the same shapes."""
+        own = platform.current(*data)
+        if n > 2 * _BLOCK and n * columns > own.block_entries:
+            size = _BLOCK * min(4, bucket(-(-16 // columns))) if own.has_cache else bucket(own.least_chunk // columns)
             blocks = -(-n // size)
             return Layout(n, bucket(blocks, 2) if padded else blocks, size)
         if not padded:
             return Layout(n, 1, n)
-        return Layout(n, 1, bucket(max(n, 1024)) if columns <= 48 else bucket(n, 8))
+        return Layout(n, 1, bucket(max(n, 1024)) if n * columns <= 2**18 and columns <= 48 else bucket(n, 8))
+
+    @property
+    def padded(self) -> bool:
+        return self.blocks * self.size > self.n
+
+    def within(self, entries: int) -> "Layout":
+        """Cut the blocks finer, if need be, for a model whose temporaries have so many entries for each row."""
+        size = max(2 ** (platform.current().chunk(2**22) // entries).bit_length() // 2, 8)
+        return self if size >= self.size else Layout(self.n, bucket(-(-self.n // size), 8), size)
 
     def run_length(self, least: int) -> int:
         """Return a length for the rows laid end to end: less padded than the blocks, and still one of few."""
@@ -67,10 +79,8 @@ class Layout(NamedTuple):
     def pack(self, values: Any, dtype: Any = None) -> Any:
         """Turn `(..., n)` values into `(blocks, ..., size)`."""
         dtype = dtype or real()
-        if is_traced(values):
-            padding = [(0, 0)] * (values.ndim - 1) + [(0, self.blocks * self.size - self.n)]
-            padded = jnp.pad(values.astype(dtype), padding) if padding[-1][1] else values.astype(dtype)
-            return jnp.moveaxis(padded.reshape(*values.shape[:-1], self.blocks, self.size), -2, 0)
+        if is_traced(values) or on_device(values):
+            return _packed(values, self.blocks, self.size, np.dtype(dtype))
         values = np.asarray(values)
 
         def write(out: np.ndarray, rows: slice) -> None:
@@ -97,6 +107,13 @@ class Layout(NamedTuple):
         return unblock(blocked, self.n)
 
 
+@compiled("blocks", "size", "dtype")
+def _packed(values: Any, blocks: int, size: int, dtype: np.dtype) -> Any:
+    padding = [(0, 0)] * (values.ndim - 1) + [(0, blocks * size - values.shape[-1])]
+    padded = jnp.pad(values.astype(dtype), padding) if padding[-1][1] else values.astype(dtype)
+    return jnp.moveaxis(padded.reshape(*values.shape[:-1], blocks, size), -2, 0)
+
+
 def _spread(values: np.ndarray, blocks: int) -> np.ndarray:
     return np.moveaxis(values.reshape(*values.shape[:-1], blocks, values.shape[-1] // blocks), -2, 0)
 
@@ -113,7 +130,7 @@ def _in_parallel(write: Callable[[np.ndarray, slice], Any], pieces: Sequence[tup
         for out, rows in share:
             write(out, rows)
 
-    workers = min(cores(), len(pieces) // 4)
+    workers = min(platform.cores(), len(pieces) // 4)
     if workers < 2:
         return run(pieces)
     each = -(-len(pieces) // workers)

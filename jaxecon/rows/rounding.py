@@ -9,7 +9,8 @@ from jax import Array, lax
 from jaxecon.numerics.elementwise import safe_divide
 from jaxecon.numerics.linalg import gram, inflation, inverse
 from jaxecon.rows.basis import centered, find_center, shear, triangular_factor
-from jaxecon.rows.blocks import Rows, sum_rows
+from jaxecon.rows.blocks import Rows
+from jaxecon.rows.reduction import sum_rows
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import is_traced, pvary, rarely
 from jaxecon.runtime.derivatives import frozen
@@ -39,7 +40,7 @@ def with_exact_dependence(design: Array, weights: Array, rounding: np.ndarray) -
         suspect = rarely(suspect, lambda held: _may_depend(*held), held, suspect)
     if not is_traced(suspect) and not suspect:
         return design
-    return _mixed(rarely(suspect, lambda held: _mixing(*held), held, np.eye(len(rounding))), design)
+    return _mixed(rarely(suspect, lambda held: _mixing(*held), held, jnp.eye(len(rounding))), design)
 
 
 _mixed = compiled()(jnp.matmul)
@@ -47,7 +48,7 @@ _mixed = compiled()(jnp.matmul)
 
 @compiled()
 def _may_depend(rows: Rows, rounding: Array) -> Array:
-    center = find_center(lambda block: block.X[0], rows)
+    center = find_center(rows)
     products = sum_rows(lambda block: gram(centered(block.X[0], center), block.weights), rows)
     metric, to_raw = inverse(products), shear(center)
     noise = rounding**2 * (jnp.diagonal(products) + center**2 * products[0, 0])
@@ -58,7 +59,7 @@ def _may_depend(rows: Rows, rounding: Array) -> Array:
 @compiled()
 def _mixing(rows: Rows, rounding: Array) -> Array:
     """Return the matrix that takes the design to its exact form."""
-    size, center = len(rounding), find_center(lambda block: block.X[0], rows)
+    size, center = len(rounding), find_center(rows)
     factor = triangular_factor(lambda block: centered(block.X[0], center) * jnp.sqrt(block.weights), size, rows)
     to_raw, identity = shear(center), jnp.eye(size, dtype=factor.dtype)
     norms, raw_norms = (jnp.linalg.norm(part, axis=0) for part in (factor, factor @ shear(-center)))

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxecon.errors import warn
+from jaxecon.runtime import platform
 
 T = TypeVar("T")
 _LIMIT = Path("/proc/sys/vm/max_map_count")
@@ -26,12 +27,12 @@ _functions: list[Callable[[], Any]] = []
 
 
 def full_precision() -> contextlib.AbstractContextManager[None]:
-    """Make matrix products exact. A CPU's are, and asking it to be turns off its fast matrix-vector products."""
-    return jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest")
+    """Make matrix products exact."""
+    return jax.default_matmul_precision(platform.current().matmul_precision)
 
 
-def compiled(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Compile a function, with full-precision matrix products and the named arguments static."""
+def compiled(*static: str, options: dict[str, Any] | None = None) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Compile a function for its arguments' platform, with exact matrix products and the named arguments static."""
 
     def decorate(function: Callable[..., T]) -> Callable[..., T]:
         @functools.wraps(function)
@@ -40,14 +41,15 @@ def compiled(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
             with full_precision():
                 return function(*args, **kwargs)
 
-        jitted: Any = jax.jit(precise, static_argnames=static)
+        jitted: Any = jax.jit(precise, static_argnames=static, compiler_options=options)
         _functions.append(jitted.clear_cache)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> T:
-            if trace_epoch.value is None:
+            if trace_epoch.value is None and not platform.has_accelerator():
                 return jitted(*args, **kwargs)
-            with trace_epoch(None):
+            chosen = platform.current(args, kwargs) if platform.has_accelerator() else platform.chosen.value
+            with trace_epoch(None), platform.chosen(chosen):
                 return jitted(*args, **kwargs)
 
         return call
@@ -57,7 +59,7 @@ def compiled(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
 
 def jax_settings() -> str:
     """Describe JAX's configuration, some of which changes what a traced program compiles to."""
-    return repr(jax.config.values)
+    return repr((jax.config.values, platform.chosen.value))
 
 
 def program_cache(function: Callable[..., T]) -> Callable[..., T]:

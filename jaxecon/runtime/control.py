@@ -15,6 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
+from jaxecon.runtime import platform
 from jaxecon.runtime.compiling import compiled
 
 T = TypeVar("T")
@@ -33,10 +34,19 @@ def is_traced(*trees: Any) -> bool:
 
 
 def namespace(*trees: Any) -> tuple[Any, ...]:
-    """Return an array module and the trees for it: NumPy when concrete, since eager JAX compiles each step."""
+    """Return an array module and the trees for it.
+
+    It is NumPy, since eager JAX compiles each step, unless some array is traced or should stay on its device.
+    """
     leaves, structure = jax.tree_util.tree_flatten(trees)
-    xp = jnp if is_traced(leaves) else np
+    xp = jnp if is_traced(leaves) or on_device(leaves) else np
     return (xp, *jax.tree_util.tree_unflatten(structure, map(xp.asarray, leaves)))
+
+
+def on_device(*trees: Any) -> bool:
+    """Say whether any leaf is a concrete array that should stay on its accelerator."""
+    possible = platform.has_accelerator() or platform.chosen.value is not None
+    return possible and any(map(platform.stays_on_device, jax.tree_util.tree_leaves(trees)))
 
 
 @compiled()
@@ -69,7 +79,15 @@ def select(condition: Any, chosen: T, other: T) -> T:
 def while_loop(
     unfinished: Callable[[T], Any], body: Callable[[T], T], state: T, like: Any = (), kind: str = BOUNDED_LOOP
 ) -> T:
-    """Run a loop that stops on any input, with a carry that suits `shard_map`; `like` holds the data that it reads."""
+    """Run a loop that stops on any input, in Python for as long as its test is concrete.
+
+    `like` holds the data that the body reads, which makes the carry suit `shard_map`.
+    """
+    if kind == RARE_LOOP or not is_traced(state):
+        while not is_traced(going := unfinished(state)):
+            if not going:
+                return state
+            state = body(state)
     like = (state, like)
     return lax.while_loop(
         lambda state: checkpoint_name(unfinished(state), kind),
@@ -79,12 +97,7 @@ def while_loop(
 
 
 def rare_loop(unfinished: Callable[[T], Any], body: Callable[[T], T], state: T, like: Any) -> T:
-    """Apply `body` while `unfinished`, which is seldom true at all; `like` holds the data that the body reads."""
-    while not is_traced(going := unfinished(state)):
-        if not going:
-            return state
-        state = body(state)
-
+    """Run a `while_loop` whose test is seldom true at all, which lets a study leave it out."""
     return while_loop(unfinished, body, state, like, RARE_LOOP)
 
 
@@ -104,11 +117,11 @@ def rarely(needed: Any, compute: Callable[[Any], T], operands: Any, default: T) 
     return rare_loop(lambda state: state[0], body, (needed, default), operands)[1]
 
 
-_anywhere = core.Primitive("any_lane")
-_anywhere.def_impl(lambda flag: flag)
-_anywhere.def_abstract_eval(lambda flag: flag)
-mlir.register_lowering(_anywhere, lambda _, flag: [flag])
-batching.primitive_batchers[_anywhere] = lambda flags, _: (unvmap_any(flags[0].any()), None)
+_any_lane = core.Primitive("any_lane")
+_any_lane.def_impl(lambda flag: flag)
+_any_lane.def_abstract_eval(lambda flag: flag)
+mlir.register_lowering(_any_lane, lambda _, flag: [flag])
+batching.primitive_batchers[_any_lane] = lambda flags, _: (unvmap_any(flags[0].any()), None)
 
 
 def unvmap_any(flag: Array) -> Array:
@@ -116,7 +129,7 @@ def unvmap_any(flag: Array) -> Array:
 
     A loop on such a test copies nothing to protect finished lanes, so its body must leave them as they are.
     """
-    return _anywhere.bind(flag)
+    return _any_lane.bind(flag)
 
 
 def when(needed: Array, update: Callable[[T], T], state: T) -> T:

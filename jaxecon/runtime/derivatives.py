@@ -80,6 +80,8 @@ def with_rule(value: T, rule: Rule, *operands: Any) -> T:
     """Return `value`, which was computed from `frozen` operands, with the derivatives in them that `rule` gives."""
     if not is_traced(operands):
         return value
+    value_tree: Any
+    operand_tree: Any
     (values, value_tree), (inputs, operand_tree) = jax.tree.flatten(value), jax.tree.flatten(operands)
     count = len(values)
 
@@ -131,6 +133,44 @@ def with_slope(slope: Callable[[Array], Array]) -> Callable[[Callable[[Array], A
 def with_tangents_of(value: T, recompute: Callable[..., Any], *operands: Any) -> T:
     """Return `value` with the derivatives of `recompute(*operands)`, a slower or less accurate way to the same."""
     return with_rule(value, lambda _, along, *__: along(recompute), *operands)
+
+
+def by_reverse_mode(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Give every kind of derivative to a function of `(vector, *data)` that only reverse mode can differentiate.
+
+    Its reverse derivative is linear in the cotangent, and the reverse derivative of that is the forward one.
+    """
+
+    def push_forward(of: Callable[..., Array], *primals: Any) -> Callable[..., Array]:
+        value, pull_back = jax.vjp(of, *primals)
+        push = jax.vjp(pull_back, jnp.zeros_like(value))[1]
+        return lambda *tangents: push(tangents)[0]
+
+    def jacobian(vector: Array, *data: Any) -> Array:
+        def of_vector(vector: Array) -> Array:
+            return function(vector, *data)
+
+        if jax.eval_shape(of_vector, vector).size <= len(vector):
+            return jnp.moveaxis(jax.jacrev(of_vector)(vector), -1, 0)
+        return jax.vmap(push_forward(of_vector, vector))(jnp.eye(len(vector), dtype=vector.dtype))
+
+    def in_data(_: Array, along: Along, vector: Array, *data: Any) -> Array:
+        leaves, structure = jax.tree.flatten(data)
+        places = [j for j, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+
+        def of_floats(*floats: Array) -> Array:
+            moved = dict(zip(places, floats, strict=True))
+            return function(vector, *jax.tree.unflatten(structure, [moved.get(j, v) for j, v in enumerate(leaves)]))
+
+        tangents = along(lambda _, *moved: [jax.tree.leaves(moved)[j] for j in places])
+        return push_forward(of_floats, *(leaves[j] for j in places))(*tangents)
+
+    def rule(value: Array, along: Along, vector: Array, *data: Any) -> Array:
+        # With its Jacobian written out, the tangent in the vector can be transposed again.
+        change = jnp.tensordot(along(lambda vector, *_: vector), by_reverse_mode(jacobian)(vector, *data), 1)
+        return change + along(lambda _, *moved: with_rule(value, in_data, vector, *moved))
+
+    return ruled(rule)(function)
 
 
 def without_derivative(name: str) -> Callable[[Callable[..., T]], Callable[..., T]]:

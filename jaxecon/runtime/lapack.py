@@ -43,6 +43,6 @@ def one_factorization_at_a_time(function: Callable[..., Any]) -> Callable[..., A
     def rewritten(*args: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
         values = jax.core.eval_jaxpr(steps.substituted(traced.jaxpr, looped), traced.consts, *jax.tree.leaves(args))
-        return jax.tree.structure(shapes).unflatten(values)
+        return jax.tree.unflatten(jax.tree.structure(shapes), values)
 
     return rewritten

@@ -15,15 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxecon.runtime import platform
 from jaxecon.runtime.compiling import jax_settings, make_room_to_compile, program_cache
 from jaxecon.runtime.lapack import calls_lapack, one_factorization_at_a_time
 from jaxecon.runtime.routes import routes
 from jaxecon.runtime.staging import Program, Staged
 from jaxecon.runtime.steps import every_step, variables
-from jaxecon.runtime.threads import ONE_CORE_EACH, cores, one_blas_thread
+from jaxecon.runtime.threads import ONE_CORE_EACH, one_blas_thread
 
-_CPU_BATCH_BYTES = 2**21  # the largest array of a batch, so that its working set stays in cache
-_ACCELERATOR_SHARE = 64  # of the device's memory, leaving room for the other temporaries
 _CHUNK_BYTES = 2**22
 _CHUNK_SECONDS = 0.05  # long enough to hide dispatch, short enough to stop promptly
 
@@ -36,13 +35,17 @@ def replication_key(seed_key: Array, index: Any) -> Array:
 
 
 @program_cache
-def default_batch_size(program: Program, device: Any) -> int:
-    """Batch as many replications as keep the largest array in a CPU's cache, or well within a GPU's memory."""
-    if device.platform == "cpu":
-        budget, most = _CPU_BATCH_BYTES, 256
-    else:
-        budget, most = device.memory_stats()["bytes_limit"] // _ACCELERATOR_SHARE, 2**16
-    return min(2 ** max((budget // _largest_array(program.jaxpr)).bit_length() - 1, 0), most)
+def _fitting_batch_size(program: Program, budget: int) -> int:
+    """Batch as many replications as keep the largest array within so many bytes."""
+    return 2 ** max((budget // _largest_array(program.jaxpr)).bit_length() - 1, 0)
+
+
+def default_batch_size(program: Program, device: Any, reps: int) -> int:
+    """Return a power of two, so that studies of similar length share compiled code."""
+    own = platform.of_device(device)
+    # A CPU's batches are narrow anyway, so one size serves any `reps`.
+    needed = own.most_lanes if own.has_cache else 2 ** (max(reps, 1) - 1).bit_length()
+    return min(_fitting_batch_size(program, own.batch_bytes(device)), own.most_lanes, needed)
 
 
 def _largest_array(jaxpr: Any) -> int:
@@ -75,7 +78,7 @@ def _compiler(structure: Any, shapes: tuple[Any, ...], device: Any, _settings: s
     options = ONE_CORE_EACH if device.platform == "cpu" else {}
     make_room_to_compile()
     # A fresh function, so that JAX keeps no trace of it once this cache lets it go.
-    chunk = functools.partial(_chunk)
+    chunk: Callable[..., Any] = functools.partial(_chunk)
     if device.platform == "cpu" and calls_lapack(inputs[0].program.jaxpr):
         chunk = one_factorization_at_a_time(chunk)
     lowered = jax.jit(chunk, compiler_options=options).lower(*inputs)
@@ -169,10 +172,14 @@ def replicate(
 
     It yields several times a second, so that the caller's thread stays free for progress and for Ctrl-C.
     """
-    devices, both = jax.local_devices(), routes(function)
-    sizes = [batch_size or default_batch_size(route.program, devices[0]) for route in both]
-    # One XLA call does not keep a CPU's cores busy, so each core gets a thread.
-    threads = max(cores(), len(devices)) if devices[0].platform == "cpu" else 2 * len(devices)
+    devices, both, reps = (
+        jax.local_devices(backend=platform.device_of(function, arguments).platform),
+        routes(function),
+        sum(map(len, spans)),
+    )
+    share = -(-reps // len(devices))
+    sizes = [min(batch_size or 0, reps) or default_batch_size(route.program, devices[0], share) for route in both]
+    threads = platform.of_device(devices[0]).threads(len(devices))
     queue, pool = _Queue(spans, threads), ThreadPoolExecutor(threads, "jaxecon")
 
     @functools.cache

@@ -5,6 +5,7 @@ global has changed silently runs with the old value. A staged function is identi
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from jax.extend import core
 from jaxecon.runtime import steps
 from jaxecon.runtime.compiling import trace_epoch
 from jaxecon.runtime.control import pvary
+from jaxecon.runtime.derivatives import by_reverse_mode
 from jaxecon.runtime.digests import digest, own_rules
 
 _ORDERS = 5  # a sandwich takes two derivatives of a loss, and a user may take three more of the sandwich
@@ -28,6 +30,7 @@ class Program:
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
     digest: str
     callbacks: tuple[Any, ...] = dataclasses.field(hash=False, repr=False)
+    reverse_only: bool = False  # it is a loss of a vector and its data, with a rule that forward mode cannot use
 
 
 @jax.tree_util.register_dataclass
@@ -39,7 +42,14 @@ class Staged:
     program: Program = dataclasses.field(metadata={"static": True})
 
     def __call__(self, *args: Any) -> list[Any]:
-        return jax.core.eval_jaxpr(self.program.jaxpr, [], *self.constants, *jax.tree.leaves(args))
+        run, leaves = functools.partial(jax.core.eval_jaxpr, self.program.jaxpr, []), jax.tree.leaves(args)
+        if not self.program.reverse_only:
+            return run(*self.constants, *leaves)
+
+        def first_result(first: Any, constants: list[Any], others: list[Any]) -> Any:
+            return run(*constants, first, *others)[0]
+
+        return [by_reverse_mode(first_result)(leaves[0], self.constants, leaves[1:])]
 
 
 def stage(function: Callable[..., Any], *examples: Any) -> tuple[Staged, Any]:
@@ -72,7 +82,8 @@ def stage_loss(function: Callable[..., Any], examples: tuple[Any, ...], like: An
         staged = stage(function, *examples)[0]
         if jax.sharding.get_abstract_mesh().manual_axes:
             staged = stage(function, *pvary(examples, (like, staged)))[0]
-        return Staged(staged.constants, _with_rules(staged.program))
+        reverse_only = any(step.primitive.name == "custom_vjp_call" for step in own_rules(staged.program.jaxpr))
+        return Staged(staged.constants, dataclasses.replace(_with_rules(staged.program), reverse_only=reverse_only))
 
 
 def _with_rules(program: Program) -> Program:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,16 +12,12 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxecon.runtime import platform
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import is_traced
 
 # Compiler options for calls whose threads already fill the cores, so that no operation is split among them.
 ONE_CORE_EACH = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-
-
-def cores() -> int:
-    """Count the cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache
@@ -80,11 +75,22 @@ def inside_a_trace() -> bool:
 
 
 def map_on_cores(function: Callable[..., Any], batched: Any, shared: tuple[Any, ...]) -> Any:
-    """Stack `function(item, *shared)` over the leading axis of `batched`: in threads, or in a loop if traced."""
+    """Stack `function(item, *shared)` over the leading axis of `batched`.
+
+    A CPU runs the items in threads, or in a loop if they are traced. An accelerator runs many in one batch.
+    """
+    if not (device := platform.current(shared)).has_cache:
+        each = max([1, *(np.size(leaf) for leaf in jax.tree.leaves(shared))])
+        return _in_batches(function, batched, shared, max(8 * device.least_chunk // each, 1))
     if is_traced(batched, shared) or inside_a_trace():
         return lax.map(lambda item: function(item, *shared), batched)
     batched = jax.tree.map(np.asarray, batched)
     items = [jax.tree.map(itemgetter(j), batched) for j in range(len(jax.tree.leaves(batched)[0]))]
-    with one_blas_thread(), Threads(cores()) as pool:
+    with one_blas_thread(), Threads(platform.cores()) as pool:
         results = pool.map(lambda item: function(item, *shared), items)
     return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
+
+
+@compiled("function", "size")
+def _in_batches(function: Callable[..., Any], batched: Any, shared: tuple[Any, ...], size: int) -> Any:
+    return lax.map(lambda item: function(item, *shared), batched, batch_size=size)

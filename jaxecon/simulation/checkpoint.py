@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxecon.errors import InputError, warn
 from jaxecon.runtime.staging import Staged
-from jaxecon.simulation import schema, storage
+from jaxecon.simulation import format_one, schema, storage
 from jaxecon.simulation.fingerprint import Fingerprint, Match
 from jaxecon.simulation.storage import Origin, Series
 from jaxecon.simulation.study import Study
@@ -102,14 +102,15 @@ class Resumption(NamedTuple):
         """Refuse the folder unless what was just computed is what it holds, to rounding."""
         old = _by_name(self.stored.origin, [array[span.start : span.stop] for array in stored])
         new = _by_name(self.own, values)
-        if not all(name in new and _agree(new[name], saved) for name, saved in old.items()):
+        revised = format_one.revised(old, new) if self.stored.origin.experiment is None else set()
+        if not all(name in new and _agree(new[name], saved) for name, saved in old.items() if name not in revised):
             theirs, ours = (getattr(origin.experiment, "versions", None) for origin in (self.stored.origin, self.own))
             note = " It was written under other versions or settings, which may be the cause." * (theirs != ours)
             raise Refusal.of(self.folder, "experiment", note)
 
 
 def _by_name(origin: Origin, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-    leaves = jax.tree_util.tree_flatten_with_path(schema.decode(origin.results, arrays))[0]
+    leaves = jax.tree_util.tree_flatten_with_path(origin.decode(arrays))[0]
     # Rounding can change a fit's count of iterations.
     counts = jax.tree_util.GetAttrKey("n_iter")
     return {jax.tree_util.keystr(path): leaf for path, leaf in leaves if counts not in path}
@@ -162,7 +163,7 @@ def load_study(folder: Any) -> Study:
         lengths.append(length)
         if length:
             points.append(point)
-            results.append(schema.decode(series.origin.results, [array[:length] for array in arrays]))
+            results.append(series.origin.decode([array[:length] for array in arrays]))
     if not points:
         raise InputError(f"{folder} holds no finished replications yet.")
     if unfinished or min(lengths) < max(lengths):

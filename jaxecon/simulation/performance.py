@@ -63,7 +63,7 @@ def _draws_of(node: Any) -> Draws:
     if named and len(inner) == 1 and getattr(node, "tau", None) is not None and np.ndim(node.tau) == 2:
         prefixes = [f"[tau={tau}]" for tau in show_all(np.asarray(node.tau)[0].tolist())]
     terms = [f"{prefix} {name}".strip() for prefix in prefixes for name in (node.names if named else [""])]
-    status = np.asarray(getattr(node, "status", Status.OK))
+    status = np.asarray(Status.OK if getattr(node, "status", None) is None else node.status)
     status = np.broadcast_to(status[..., None] if named else status, values.shape)
     left_out = np.broadcast_to(~np.asarray(getattr(node, "stats", {}).get("selected", True)), values.shape)
     values = np.where(left_out, 0, values)

@@ -77,7 +77,7 @@ def _finish(runs: list["_Run"], progress: bool | None) -> None:
     for run in runs:
         run.replay_some()
     share = processes.own_share(len(runs[0].done))
-    with _progress_bar(sum(np.count_nonzero(share & ~run.done) for run in runs), progress) as advance:
+    with _progress_bar(sum(int(np.count_nonzero(share & ~run.done)) for run in runs), progress) as advance:
         try:
             for run in runs:
                 run.complete(share & run.unproven, advance, run.compare)

@@ -20,6 +20,7 @@ import numpy as np
 
 from jaxecon.errors import InputError, warn
 from jaxecon.runtime.digests import hashed
+from jaxecon.simulation import format_one, schema
 from jaxecon.simulation.fingerprint import Fingerprint
 
 FORMAT = 2
@@ -38,13 +39,16 @@ class Origin(NamedTuple):
     arrays: list[list[Any]]  # each one's type and shape
     experiment: Fingerprint | None  # format 1 has none that is of use
 
+    def decode(self, arrays: Sequence[np.ndarray]) -> Any:
+        return schema.decode(self.results, arrays, format_one.migrate if self.experiment is None else None)
+
     def to_json(self) -> dict[str, Any]:
         assert self.experiment is not None
         return self._asdict() | {"experiment": self.experiment._asdict()}
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Origin":
-        return Origin(**fields | {"experiment": Fingerprint(**fields["experiment"])})
+        return Origin(**fields)._replace(experiment=Fingerprint(**fields["experiment"]))
 
 
 class Series(NamedTuple):
@@ -126,8 +130,15 @@ def read_manifest(folder: Path) -> list[Origin] | None:
         _check_format(manifest["format"], folder)
         points = zip(manifest["results"], manifest["arrays"], manifest["experiment"], strict=True)
         return [
-            Origin(manifest["seed"], manifest["grid"], j, *own, Fingerprint(**mark) if manifest["format"] > 1 else None)
-            for j, (*own, mark) in enumerate(points)
+            Origin(
+                manifest["seed"],
+                manifest["grid"],
+                j,
+                results,
+                arrays,
+                Fingerprint(**mark) if manifest["format"] > 1 else None,
+            )
+            for j, (results, arrays, mark) in enumerate(points)
         ]
     except InputError:
         raise

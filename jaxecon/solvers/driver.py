@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxecon.errors import Status
 from jaxecon.numerics.factorizations import square_inverse
 from jaxecon.numerics.linalg import mask_to_identity
-from jaxecon.runtime.control import pvary, while_loop
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.control import namespace, pvary, while_loop
 from jaxecon.runtime.derivatives import Along, frozen, with_rule
 
 RUNNING = -1
@@ -31,9 +33,9 @@ class Run(NamedTuple):
     """Where a solver stopped, and why."""
 
     state: Any
-    status: Array
-    n_iter: Array
-    rejections: Array
+    status: Any
+    n_iter: Any
+    rejections: Any
 
 
 def drive(advance: Callable[[Any], Step], state: Any, max_iter: Array | int, active: Array | bool = True) -> Run:
@@ -41,24 +43,32 @@ def drive(advance: Callable[[Any], Step], state: Any, max_iter: Array | int, act
 
     def body(run: Run) -> Run:
         step = advance(run.state)
-        n_iter = run.n_iter + step.accepted
-        rejections = jnp.where(step.accepted, 0, run.rejections + 1)
-        verdicts = [
-            (~jnp.isfinite(step.value), Status.BAD_INPUT),
-            (step.singular, Status.SINGULAR),
-            (step.converged, Status.OK),
-            (n_iter >= max_iter, Status.MAX_ITER),
-            (rejections >= _MAX_REJECTIONS, Status.STALLED),
-        ]
-        status = jnp.int32(RUNNING)
-        for holds, verdict in reversed(verdicts):
-            status = jnp.where(holds, int(verdict), status)
-        return Run(step.state, status, n_iter, rejections)
+        return Run(step.state, *_verdict(run._replace(state=None), step._replace(state=None), max_iter))
 
-    status = jnp.where(active, RUNNING, int(Status.BAD_INPUT)).astype(jnp.int32)
-    first = Run(state, status, jnp.int32(-1), jnp.int32(0))
-    run = while_loop(lambda run: run.status == RUNNING, body, first)
-    return run._replace(n_iter=jnp.maximum(run.n_iter, 0))
+    xp, active = namespace(active)
+    status = xp.where(active, RUNNING, int(Status.BAD_INPUT)).astype(np.int32)
+    run = while_loop(_is_running, body, Run(state, status, np.int32(-1), np.int32(0)))
+    return run._replace(n_iter=namespace(run.n_iter)[0].maximum(run.n_iter, 0))
+
+
+def _is_running(run: Run) -> Array:
+    return namespace(run.status)[1] == RUNNING
+
+
+@compiled()
+def _verdict(run: Run, step: Step, max_iter: Array | int) -> tuple[Array, Array, Array]:
+    n_iter, rejections = run.n_iter + step.accepted, jnp.where(step.accepted, 0, run.rejections + 1)
+    verdicts = [
+        (~jnp.isfinite(step.value), Status.BAD_INPUT),
+        (step.singular, Status.SINGULAR),
+        (step.converged, Status.OK),
+        (n_iter >= max_iter, Status.MAX_ITER),
+        (rejections >= _MAX_REJECTIONS, Status.STALLED),
+    ]
+    status = jnp.int32(RUNNING)
+    for holds, verdict in reversed(verdicts):
+        status = jnp.where(holds, int(verdict), status)
+    return status, n_iter, rejections
 
 
 def implicit(

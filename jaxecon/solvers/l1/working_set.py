@@ -35,7 +35,7 @@ class Penalty(NamedTuple):
 
     l1: Array
     l2: Array
-    unit: Array  # a gradient of `lam * unit` is comparable to lambda
+    spread: Array  # of each column: a gradient of `lam * spread` is comparable to lambda
     usable: Array
 
     def of(self, columns: Array) -> "Penalty":
@@ -48,7 +48,7 @@ class Penalty(NamedTuple):
     def allowance(self, lam: Array, coef: Array, scale: Array) -> Array:
         """Return by how much each optimality condition may miss."""
         rounding = 32 * epsilon() * (scale + jnp.abs(coef).sum(-1, keepdims=True))
-        return tolerance(4e-9) * jnp.minimum(lam * self.unit, scale) + rounding
+        return tolerance(4e-9) * jnp.minimum(lam * self.spread, scale) + rounding
 
     def violation(self, lam: Array, coef: Array, descent: Array, scale: Array) -> Array:
         """Return the worst miss of the optimality conditions, as a multiple of its allowance."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,8 @@ from jax import Array
 
 from jaxecon.errors import InputError, choose, whole_number
 from jaxecon.numerics.factorizations import inverse_root
-from jaxecon.numerics.linalg import inverse, mask_to_identity
+from jaxecon.numerics.linalg import mask_to_identity, masked_inverse
+from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.derivatives import with_tangents_of
 from jaxecon.runtime.precision import tolerance
 from jaxecon.solvers.driver import implicit
@@ -21,13 +22,19 @@ _MAX_ITER = {"newton": 200, "bhhh": 1000, "bfgs": 1000, "lm": 10_000}
 _HANDOVER = 1e-5
 
 
-class Objective(NamedTuple):
-    """A smooth function of the coefficients, in the forms that the solvers ask for."""
+class Objective(Protocol):
+    """A smooth function of the coefficients, in the forms that the solvers ask for. It is a pytree of its data."""
 
-    value: Callable[[Array], Array]
-    first_order: Callable[[Array], tuple[Array, Array]]  # the value and the gradient
-    newton: Callable[[Array], Local]
-    outer_product: Callable[[Array], Local]
+    def value(self, theta: Array) -> Array: ...
+
+    def first_order(self, theta: Array) -> tuple[Array, Array]:
+        """Return the value and the gradient."""
+
+    def newton(self, theta: Array) -> Local:
+        """Return the quadratic model with the Hessian."""
+
+    def outer_product(self, theta: Array) -> Local:
+        """Return the quadratic model with the scores' outer product as its curvature."""
 
 
 @jax.tree_util.register_dataclass
@@ -68,28 +75,35 @@ def minimize(
     BHHH and BFGS hand over to Newton when they are close. The covariance needs its Hessian anyway,
     and all methods then pass the same test of convergence.
     """
-    rough = jnp.maximum(options.tol, tolerance(_HANDOVER))
-    spent = jnp.int32(0)
-    if options.method == "bhhh":
-        near = newton(
-            objective.outer_product,
-            start,
-            free,
-            rough,
-            options.max_iter,
-            convex=True,
-            guarded=True,
-            active=active,
+    if options.method == "newton":
+        return newton(
+            objective.newton, start, free, options.tol, options.max_iter, convex=convex, guarded=guarded, active=active
         )
-        start, spent = near.theta, near.n_iter
-    elif options.method == "bfgs":
-        local = objective.outer_product(start)
-        root = jnp.nan_to_num(inverse_root(mask_to_identity(local.hessian / local.unit, free))) * free
-        run = lbfgs(lambda theta: objective.value(theta) / local.unit, start, root, rough, options.max_iter, active)
-        start, spent = run.state, run.n_iter
-    budget = options.max_iter - spent
-    found = newton(objective.newton, start, free, options.tol, budget, convex=convex, guarded=guarded, active=active)
+    rough = jnp.maximum(options.tol, tolerance(_HANDOVER))
+    start, spent = _APPROACHES[options.method](objective, start, free, rough, options.max_iter, active)
+    rest = Options("newton", options.tol, options.max_iter - spent)
+    found = minimize(objective, start, free, rest, convex=convex, guarded=guarded, active=active)
     return found._replace(n_iter=found.n_iter + spent)
+
+
+def _by_bhhh(
+    objective: Objective, start: Array, free: Array, tol: Array, most: Array, active: Array
+) -> tuple[Any, Any]:
+    near = newton(objective.outer_product, start, free, tol, most, convex=True, guarded=True, active=active)
+    return near.theta, near.n_iter
+
+
+@compiled()
+def _by_bfgs(
+    objective: Objective, start: Array, free: Array, tol: Array, most: Array, active: Array
+) -> tuple[Any, Any]:
+    local = objective.outer_product(start)
+    root = jnp.nan_to_num(inverse_root(mask_to_identity(local.hessian / local.scale, free))) * free
+    run = lbfgs(lambda theta: objective.value(theta) / local.scale, start, root, tol, most, active)
+    return run.state, run.n_iter
+
+
+_APPROACHES: dict[str, Callable[..., tuple[Any, Any]]] = {"bhhh": _by_bhhh, "bfgs": _by_bfgs}
 
 
 def attach_derivatives(
@@ -99,4 +113,4 @@ def attach_derivatives(
     theta = implicit(lambda theta, *args: objective(*args).first_order(theta)[1], theta, keep, *args)
     value = with_tangents_of(value, lambda theta, *args: objective(*args).value(theta), theta, *args)
     hessian = with_tangents_of(hessian, lambda theta, *args: objective(*args).newton(theta).hessian, theta, *args)
-    return theta, value, inverse(hessian, keep)
+    return theta, value, masked_inverse(hessian, keep)
