@@ -3,6 +3,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--optimized", action="store_true", help="compile as users do, and not cheaply")
+    parser.addoption("--accelerator", action="store_true", help="arrange the work as on a GPU")
 
 
 @pytest.fixture(autouse=True)

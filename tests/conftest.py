@@ -1,3 +1,4 @@
+import dataclasses
 import os
 from importlib.metadata import version
 
@@ -5,6 +6,8 @@ import jax
 import matplotlib
 import pytest
 from support import sample
+
+from jaxecon.runtime import platform
 
 matplotlib.use("Agg")
 
@@ -17,6 +20,21 @@ def pytest_configure(config):
             + ["--xla_cpu_use_fusion_emitters=false"] * version("jaxlib").startswith("0.10.")
         )
     jax.config.update("jax_num_cpu_devices", 2)
+
+
+@pytest.fixture
+def as_on_a_gpu():
+    """Make an accelerator's choices, with sizes so small that the tests' arrays count as large."""
+    with platform.chosen(
+        dataclasses.replace(platform.ACCELERATOR, host_entries=100, block_entries=2**14, least_chunk=2**14)
+    ):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def on_the_chosen_platform(request):
+    if request.config.getoption("accelerator"):
+        request.getfixturevalue("as_on_a_gpu")
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxecon as je
 
@@ -87,4 +88,9 @@ ESTIMATORS = {
     "truncated": Estimator(functools.partial(je.truncated, left=0), np.abs(LATENT + 2)),
     "interval": Estimator(lambda X, y, **options: je.interval(X, y, upper=y + 1, **options), np.floor(LATENT)),
 }
+QUICK = ("ols", "logit")  # the others' dearest tests are marked slow
 PATHS = ("lasso", "ridge", "elastic_net")
+
+
+def cases(names, quick=QUICK):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]

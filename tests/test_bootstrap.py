@@ -32,6 +32,7 @@ FITS = {
     "tobit": lambda x, d, **o: je.tobit(x, d.y.clip(0), **o),
     "quantile": lambda x, d, **o: je.quantile(x, d.y, tau=0.31, **o),
     "constrained": lambda x, d, **o: je.ols(np.c_[x, d.z], d.y, constraints="x1 - x2 = 1", **o),
+    "fgls": lambda x, d, **o: je.fgls(x, d.y, **o),
     "nls": lambda x, d, **o: je.nls(lambda b, x: b[0] * jax.numpy.exp(b[1] * x), [1, 0], x, d.y + 6, **o),
     "mestimate": lambda x, d, **o: je.mestimate(lambda b, x, y: jax.numpy.hypot(1, y - b * x), 0.0, x, d.y, **o),
 }
@@ -62,6 +63,27 @@ def test_failed_draws_are_counted_and_spoil_only_their_terms(d):
     assert np.isfinite(found.draws[:, :2]).all() and np.isfinite(found.se).all()
 
 
+def test_the_studentized_residual_bootstrap_is_near_the_exact_interval():
+    Z = np.random.default_rng(2).normal(size=(16, 8))
+    fit = je.ols(Z[:, 1:], Z[:, 0])
+    close(np.diff(je.bootstrap(fit, 9999, "residual").confint(method="studentized")), np.diff(fit.confint()), 0.08)
+
+
+def test_a_separated_fit_resamples_its_other_terms(d):
+    with pytest.warns(je.EstimationWarning, match="separation"):
+        fit = je.logit("b ~ x + rare", d.assign(rare=(d.index < 20) & (d.b == 1)), vcov="HC0")
+    close(je.bootstrap(fit, 600).se, fit.se, 0.15, nan=True)
+
+
+def test_the_wild_test_can_reject_with_five_clusters(d):
+    def pvalue(labels):
+        return je.wild_test(je.ols(d.x.to_numpy(), d.y.to_numpy(), vcov=je.Cluster(labels)), "x1 = 0").pvalue
+
+    labels = np.arange(len(d)) % 5
+    assert pvalue(labels) < 0.05
+    close(jax.jit(pvalue)(labels), pvalue(labels))
+
+
 def test_uniform_band(d):
     found = je.bootstrap(je.quantile("y ~ x", d, tau=[0.25, 0.5, 0.75]), 199)
     band = np.asarray(found.band(0.9))
@@ -86,7 +108,7 @@ def test_wild_test_equals_refitting_on_every_sign_pattern(d):
     stats = np.array(
         [t(null.fitted + np.array(signs)[groups] * null.resid) for signs in itertools.product([1, -1], repeat=5)]
     )
-    test = je.wild_test(fit, "x + z = 0.3")
+    test = je.wild_test(fit, "x + z = 0.3", weights="rademacher")
     close([test.stat, test.pvalue], [stats[0], np.mean(np.abs(stats) >= abs(stats[0]) * (1 - 1e-9))])
 
 

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from estimators import ESTIMATORS, REPEATS, N, X
+from estimators import ESTIMATORS, REPEATS, N, X, cases
 from jax.sharding import Mesh, PartitionSpec
 from support import close, lane, same_fit
 
 import jaxecon as je
+
+ONE_OF_EACH_FAMILY = ("ols", "fgls", "nls", "mle", "logit", "quantile", "lasso", "ridge", "poisson", "tobit")
 
 
 @pytest.fixture(params=ESTIMATORS)
@@ -22,8 +24,9 @@ def numbers(fit):
     return jnp.concatenate([fit.coef, fit.se]) if hasattr(fit, "se") else fit.coef
 
 
-def test_jit_and_vmap_equal_a_loop_and_trace_once(model):
-    traces = []
+@pytest.mark.parametrize("name", cases(ESTIMATORS, ONE_OF_EACH_FAMILY))
+def test_jit_and_vmap_equal_a_loop_and_trace_once(name):
+    model, traces = ESTIMATORS[name], []
 
     @jax.jit
     @functools.partial(jax.vmap, in_axes=(None, 0))

@@ -8,19 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from estimators import ESTIMATORS, PATHS, N, X
+from estimators import ESTIMATORS, PATHS, N, X, cases
 from support import close, lane
 
 import jaxecon as je
 
-QUICK = ("ols", "logit")
 CLUSTERS = np.arange(N) // 6
-
-
-def cases(names):
-    return [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in names]
-
-
 FITS = [name for name in ESTIMATORS if name not in PATHS]
 
 
@@ -40,6 +33,7 @@ def inference(name, fit):
         "clustered": table(clustered),
         "wald": je.wald(clustered, (np.eye(len(fit.names))[model.slopes[0]], 0.5)).pvalue,
         "delta": table(je.delta(fit, lambda b: b[0] * b[1])),
+        "influence": fit.influence,
     }
     if model.predicts:
         found |= {"predictions": table(fit.predictions()), "fitted": fit.fitted}
@@ -74,6 +68,19 @@ def test_a_batch_and_a_study_equal_eager_calls(name):
     for j, want in enumerate(eager):
         same(lane(batch, j), want)
         same(lane(draws, list(which).index(j)), want)
+
+
+@pytest.mark.parametrize("name", cases(name for name in FITS if name != "quantile"))
+def test_influence_gives_hc0_and_leverage_counts_the_coefficients(name):
+    fit = ESTIMATORS[name].fit(X, ESTIMATORS[name].outcomes[0])
+    close(fit.influence.T @ fit.influence, fit.with_vcov("HC0").vcov, 1e-8, 1e-13)
+    close(fit.leverage.sum(), fit.nobs - fit.df_resid)
+
+
+@pytest.mark.parametrize("name", ["ols", "logit"])
+def test_influence_is_the_derivative_in_a_rows_weight(name):
+    fit, (y, _) = ESTIMATORS[name][:2]
+    close(fit(X, y).influence.T, jax.jit(jax.jacrev(lambda w: fit(X, y, weights=w).coef))(np.ones(N)), 1e-7, 1e-12)
 
 
 @pytest.mark.parametrize("name", cases(FITS))

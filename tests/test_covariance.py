@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import agrees, close
+from support import R, agrees, close
 
 import jaxecon as je
 
@@ -50,6 +50,35 @@ def test_cr2_degrees_of_freedom_by_definition(d):
     P = np.einsum("gnk,hnk->kgh", loadings, loadings)
     close(fit.df, np.trace(P, axis1=1, axis2=2) ** 2 / (P**2).sum((1, 2)))
     close(je.wald(fit, "x = 0").pvalue, fit.pvalue[1])
+
+
+def test_cr2_contrasts_have_their_own_degrees_of_freedom(d):
+    fit = je.ols(LINEAR, d, vcov=je.Cluster("g", kind="CR2"))
+    agrees(je.wald(fit, "f[T.b] = f[T.c]"), "CR2_contrast")
+    agrees(je.wald(fit, "x + 2*z = 0, f[T.b] = f[T.c]"), "CR2_joint")
+    agrees(fit.overall, "CR2_overall", 1e-7)
+    difference = je.delta(fit, lambda b: b[3] - b[4])
+    close([*difference.df, *difference.pvalue], [R["CR2_contrast"]["df"][1], *R["CR2_contrast"]["pvalue"]])
+    agrees(je.wald(je.ols("y ~ x + z + C(g)", d, vcov=je.Cluster("g", kind="CR2")), "x = z = 0"), "CR2_dummies", 1e-7)
+
+
+def test_wald_and_overall_use_f_where_the_table_uses_t(d):
+    fit = je.logit("b ~ z", d, vcov=je.Cluster("g"))
+    close([je.wald(fit, "z = 0").pvalue, fit.overall.pvalue], [fit.pvalue[1]] * 2)
+    close(fit.overall.df, [1, 11])
+
+
+@pytest.mark.parametrize("kind", ["CR1", "CR2"])
+def test_a_clustered_error_that_is_only_rounding_is_nan(d, kind):
+    two = d.assign(state=d.g > 6, post=d.h > 4)
+    with pytest.warns(je.EstimationWarning, match="zero but for rounding"):
+        fit = je.ols("y ~ state * post", two, vcov=je.Cluster("state", kind=kind))
+    assert np.isnan(fit.se).all() and np.isfinite(fit.coef).all() and fit.converged
+
+
+def test_leverages(d):
+    close(je.ols(LINEAR, d, weights="w", offset="o").leverage[:8], R["ols_rows"]["leverage"])
+    close(je.logit(LOGIT, d).leverage[:8], R["logit_rows"]["leverage"], 1e-7)
 
 
 def test_rows_as_clusters_give_hc2_and_hc3(d):
@@ -102,7 +131,7 @@ def test_clipping_ignores_units(d):
 def test_leverage_of_one_spoils_only_its_own_term(d):
     with pytest.warns(je.EstimationWarning, match="lone.*leverage"):
         fit = je.ols("y ~ x + lone", d.assign(lone=d.index == 0), vcov="HC3")
-    close(fit.se, [*je.ols("y ~ x", d[1:], vcov="HC3").se, np.nan])
+    close(fit.se, [*je.ols("y ~ x", d[1:], vcov="HC3").se, np.nan], nan=True)
     assert fit.converged
 
 

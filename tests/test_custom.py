@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.ode import odeint
 from support import agrees, close
 
 import jaxecon as je
@@ -42,7 +43,7 @@ def test_nls_names_what_is_not_identified(d):
     with pytest.warns(je.EstimationWarning, match=r"Not identified.*b\[0\], b\[1\]"):
         fit = je.nls(lambda b, x: b[0] * b[1] * x + b[2], np.ones(3), d.x, d.y)
     assert not fit.converged
-    close(fit.coef, [np.nan, np.nan, je.ols(d.x, d.y).coef[0]], 1e-6)
+    close(fit.coef, [np.nan, np.nan, je.ols(d.x, d.y).coef[0]], 1e-6, nan=True)
 
 
 @pytest.mark.parametrize("method", ["newton", "bhhh", "bfgs"])
@@ -117,3 +118,23 @@ def test_derivatives_in_what_the_function_closes_over(d):
 def test_refusals(d, call, cause):
     with pytest.raises(je.InputError, match=cause):
         call(d)
+
+
+@jax.custom_vjp
+def grown(rate):
+    return jnp.exp(rate)
+
+
+grown.defvjp(lambda rate: (jnp.exp(rate),) * 2, lambda value, cotangent: (value * cotangent,))
+
+
+def by_ode(b, t):
+    return odeint(lambda level, _, rate: rate * level, b[0], jnp.append(0.0, t), b[1], rtol=1e-12, atol=1e-12)[1:]
+
+
+@pytest.mark.parametrize("f", [lambda b, t: b[0] * grown(b[1] * t), pytest.param(by_ode, marks=pytest.mark.slow)])
+def test_nls_of_a_function_with_only_a_reverse_derivative(f):
+    t = np.linspace(0.1, 2, 12)
+    y = 2 * np.exp(0.5 * t) + np.cos(9 * t) / 10
+    fit, plain = je.nls(f, [1.0, 0.1], t, y), je.nls(lambda b, t: b[0] * jnp.exp(b[1] * t), [1.0, 0.1], t, y)
+    close([*fit.coef, *fit.se], [*plain.coef, *plain.se], 1e-6)

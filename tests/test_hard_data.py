@@ -83,7 +83,7 @@ def test_an_outlier_that_a_subsample_lacks(estimator, outlier):
     y = rng.negative_binomial(9, 9 / (9 + np.exp(0.3 * x)))
     y, x[-1] = (y > 0 if estimator is je.cloglog else y), outlier
     start = [0, 0, 0.1] if estimator is je.negbin else [0, 0]
-    close(estimator(x, y).coef, estimator(x, y, start=start).coef, 1e-7)
+    close(estimator(x, y, vcov="HC0").coef, estimator(x, y, vcov="HC0", start=start).coef, 1e-7)
 
 
 @pytest.mark.parametrize("dist", ["poisson", pytest.param("negbin", marks=pytest.mark.slow)])

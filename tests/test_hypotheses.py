@@ -46,6 +46,21 @@ def test_score_test_in_least_squares_is_n_r_squared(d):
     close(je.score_test(small, large).stat, len(d) * (1 - large.objective / small.objective))
 
 
+@pytest.mark.parametrize("test", [je.lr_test, je.score_test])
+def test_models_that_are_not_nested_are_refused(d, test):
+    full = je.logit("b ~ x + z", d)
+    others = je.logit("b ~ w", d), je.probit("b ~ x", d), je.logit("b ~ x", d, offset="o"), je.logit("b ~ log(z)", d)
+    for restricted in others:
+        with pytest.raises(je.InputError, match="not nested"):
+            test(restricted, full)
+    for restricted in (je.logit("b ~ I(x - 3 * z)", d), je.logit("b ~ x", d, offset=d.z / 2)):
+        assert test(restricted, full).df == 1
+
+    X, y = d[["x", "z"]].to_numpy(), d.b.to_numpy()
+    traced = jax.vmap(lambda x: test(je.logit(x, y), je.logit(X, y)).stat)(np.stack([d.x, d.w]))
+    close(traced, [test(je.logit("b ~ x", d), full).stat, np.nan], nan=True)
+
+
 def test_residual_tests(d):
     fit = je.ols(MODEL, d)
     for name in ("breusch_pagan", "white", "durbin_watson", "reset"):
@@ -118,9 +133,11 @@ def test_breusch_godfrey_counts_a_residual_in_a_gap_as_zero(d):
 
 
 def test_lr_test_of_overdispersion_allows_for_the_boundary(d):
-    poisson, negbin = je.poisson("count ~ x", d), je.negbin("count ~ x", d)
+    with pytest.warns(je.EstimationWarning, match="counts vary"):
+        constant, poisson = je.poisson("count ~ 1", d), je.poisson("count ~ x", d)
+    negbin = je.negbin("count ~ x", d)
     test = je.lr_test(poisson, negbin)
     close(test.pvalue, stats.chi2.sf(test.stat, 1) / 2)
-    joint = je.lr_test(je.poisson("count ~ 1", d), negbin)
+    joint = je.lr_test(constant, negbin)
     close(joint.pvalue, stats.chi2.sf(joint.stat, [1, 2]).mean())
     assert "boundary" in str(test)

@@ -68,8 +68,8 @@ def test_collinear_columns_under_vmap(d):
     assert batch.converged.all()
     close(batch.se[0], je.ols(X, d.y, vcov="HC1").se)
     without = je.ols(X[:, :2], d.y, vcov="HC1")
-    close(batch.se[1], [*without.se, np.nan])
-    close(batch.coef[2], np.insert(np.asarray(without.coef), 2, np.nan))
+    close(batch.se[1], [*without.se, np.nan], nan=True)
+    close(batch.coef[2], np.insert(np.asarray(without.coef), 2, np.nan), nan=True)
     close(batch.predict(lanes[1])[1], without.fitted, atol=1e-12)
 
 

@@ -27,6 +27,7 @@ FITS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The counts vary")
 @pytest.mark.parametrize("name", FITS)
 def test_agrees_with_r(d, name):
     agrees(FITS[name](d), name, 1e-5 if name == "multinomial" else 1e-7)
@@ -141,6 +142,7 @@ def test_interval_losses_in_the_far_tail():
     close(je.losses.logistic_interval(500.0, 501.0), 500 - np.log1p(-np.exp(-1)))
 
 
+@pytest.mark.filterwarnings("ignore:The counts vary")
 @pytest.mark.parametrize(
     ("name", "rows"),
     [

@@ -60,7 +60,7 @@ def test_logarithms(x, small):
 
 
 def test_logarithm_at_the_edges():
-    close(log(np.array([0, np.inf, -1, np.nan, 1])), [-np.inf, np.inf, np.nan, np.nan, 0])
+    close(log(np.array([0, np.inf, -1, np.nan, 1])), [-np.inf, np.inf, np.nan, np.nan, 0], nan=True)
 
 
 def test_traced_distributions_match_scipy():
@@ -102,6 +102,7 @@ def test_normal_draws_on_a_hundred_million():
     assert (stats.chisquare(pairs, 5e7 * np.outer(shares, shares).ravel(), axis=1).pvalue > 1e-3).all()
 
 
+@pytest.mark.slow
 def test_releasing_compiled_code_in_the_middle_of_a_fit_is_harmless(d, monkeypatch):
     before = je.logit("b ~ x", d).coef
     jax.clear_caches()

@@ -23,8 +23,8 @@ def test_collinear_replications_equal_fits_made_one_at_a_time():
     study = je.simulate(experiment, 600)
     alone = jax.lax.map(lambda i: experiment(study.key(i)), jnp.arange(600))
     assert 30 < np.isnan(study.draws.coef[:, 2]).sum() < 150
-    close(study.draws.coef, alone.coef, 1e-8, 1e-12)
-    close(study.draws.se, alone.se)
+    close(study.draws.coef, alone.coef, 1e-8, 1e-12, nan=True)
+    close(study.draws.se, alone.se, nan=True)
 
 
 def test_rare_routes_within_jit_and_vmap():

@@ -3,6 +3,7 @@
 import socket
 import time
 
+import pytest
 from support import close, output, python
 
 STUDY = """
@@ -43,6 +44,7 @@ def two_processes(**environment):
     return [python(STUDY, RANK=str(rank), ADDRESS=address, **environment) for rank in range(2)]
 
 
+@pytest.mark.slow
 def test_devices_processes_and_kills_give_the_same_draws(tmp_path):
     want = digest(output(STUDY, REPS="3001", JAX_NUM_CPU_DEVICES="1"))
     for devices in "24":

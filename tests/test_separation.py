@@ -61,10 +61,10 @@ def test_partial_separation_gives_the_limits(d):
         fit = je.probit("b ~ time + f", data, weights=np.where(d.f == "c", 1e-9, 1), vcov="classical")
     assert len(caught) == 1
     rest = je.probit("b ~ time + f", data[d.f != "c"])
-    close([*fit.coef, *fit.se, fit.loglik], [*rest.coef, np.nan, *rest.se, np.nan, rest.loglik], 1e-7)
-    close(fit.predict(data), rest.predict(data.assign(f=d.f.mask(d.f == "c"))), 1e-7)
+    close([*fit.coef, *fit.se, fit.loglik], [*rest.coef, np.nan, *rest.se, np.nan, rest.loglik], 1e-7, nan=True)
+    close(fit.predict(data), rest.predict(data.assign(f=d.f.mask(d.f == "c"))), 1e-7, nan=True)
     effects = je.margins(fit)
-    close([effects.coef[0], effects.coef[2]], [je.margins(rest).coef[0], np.nan], 1e-6)
+    close([effects.coef[0], effects.coef[2]], [je.margins(rest).coef[0], np.nan], 1e-6, nan=True)
 
 
 def test_collinearity_is_not_mistaken_for_separation(d):

@@ -56,7 +56,7 @@ class FitState:
 
     def refit(self, estimator: CovarianceEstimator) -> Refit:
         """Return what fits the model again on a resample, with standard errors by this estimator."""
-        raise NotImplementedError
+        raise InputError("This model cannot be fitted again on a resample, so it has no bootstrap.")
 
     def nesting(self, fit: Fit) -> Nesting | None:
         """Return None if only the user can know what the model nests."""
@@ -64,7 +64,7 @@ class FitState:
 
     def score_statistic(self, fit: Fit, restricted: Fit) -> tuple[Array, Array]:
         """Return the score test's statistic at the restricted fit, and this model's objective there."""
-        raise NotImplementedError
+        raise InputError(f"score_test is not defined for this model ({fit.info.title}).")
 
     def doubts(self, fields: dict[str, Any]) -> list[str]:
         """Say what in a concrete fit's numbers tells against a covariance that trusts the model."""

@@ -27,7 +27,7 @@ class Scorer(Protocol):
         """Return two `(r, q, rows)` arrays: a row's working information is the sum of their `r` outer products."""
 
     def as_regression(self, block: Rows) -> tuple[Array, Array] | None:
-        """Return `(q, rows)` regressors `x` and residuals `e` if each row's information is `x x'` and its score `x e`."""
+        """Return `(q, rows)` regressors `x` and residuals `e` if a row's information is `x x'` and its score `x e`."""
 
 
 @jax.tree_util.register_dataclass

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxecon.errors import InputError, listing
-from jaxecon.runtime.control import is_traced
+from jaxecon.runtime.control import is_traced, namespace, on_device
 from jaxecon.runtime.precision import real
 
 
@@ -29,7 +29,7 @@ def is_labels(column: Any) -> bool:
 
 
 def raw_array(values: Any, name: str) -> Any:
-    """Return a NumPy array, a pandas array or a traced array, converting as little as possible."""
+    """Return a NumPy array, a pandas array, or a JAX array that is traced or stays on its device."""
     library = library_of(values)
     if library == "pandas" and getattr(values, "ndim", 0) == 2:
         return values.to_numpy()
@@ -41,7 +41,7 @@ def raw_array(values: Any, name: str) -> Any:
         return np.asarray(values) if isinstance(values.dtype, np.dtype) else getattr(values, "array", values)
     if library:
         return _from_arrow_like(values, library)
-    if isinstance(values, jax.core.Tracer):
+    if isinstance(values, jax.core.Tracer) or (isinstance(values, jax.Array) and on_device(values)):
         return values
     if isinstance(values, np.ma.MaskedArray):
         if values.dtype.kind in "iu" and values.ndim == 1:
@@ -93,6 +93,11 @@ def _from_arrow_like(values: Any, library: str) -> Any:
     return wrapped.to_numpy()
 
 
+def on_host(array: Any) -> Any:
+    """Return a raw array for pandas to analyse, or a formula to read."""
+    return np.asarray(array) if isinstance(array, jax.Array) and not is_traced(array) else array
+
+
 def vector(values: Any, name: str) -> Any:
     """Return a raw one-dimensional array; a single column counts as one."""
     array = raw_array(values, name)
@@ -106,7 +111,7 @@ def vector(values: Any, name: str) -> Any:
 def normalize(array: Any, name: str) -> Any:
     """Return a raw array as numbers, times counting in seconds, or else as labels."""
     array = typed(array, name)
-    if is_traced(array):
+    if isinstance(array, jax.Array):
         return array.astype(real())
     if is_labels(array):
         return array
@@ -190,7 +195,7 @@ def labels(array: Any, name: str) -> Any:
     import pandas as pd
 
     # Not through floats, which would merge identifiers above 2**53.
-    codes, distinct = pd.factorize(array)
+    codes, distinct = pd.factorize(on_host(array))
     if isinstance(distinct, np.ndarray) and distinct.dtype.kind == "f":
         largest = np.abs(distinct[np.isfinite(distinct)]).max(initial=0)
         if largest > 2.0 ** (np.finfo(distinct.dtype).nmant + 1):
@@ -203,7 +208,7 @@ def labels(array: Any, name: str) -> Any:
 
 def missing(column: Any) -> np.ndarray:
     """Mark the missing values of a concrete normalized column."""
-    return column.codes < 0 if is_labels(column) else np.isnan(column)
+    return column.codes < 0 if is_labels(column) else column != column
 
 
 def in_use(column: Any) -> Any:
@@ -217,7 +222,7 @@ def require_finite(column: Any, name: str, *, infinity: bool = False) -> None:
     """Refuse missing values in a concrete column, and infinite ones unless they are allowed."""
     if is_traced(column):
         return
-    bad = missing(column) if is_labels(column) or infinity else ~np.isfinite(column)
+    bad = missing(column) if is_labels(column) or infinity else ~namespace(column)[0].isfinite(column)
     if bad.any():
         first = int(bad.argmax())
         what = "missing (NaN)" if is_labels(column) or np.isnan(column[first]) else "infinite"
@@ -226,7 +231,7 @@ def require_finite(column: Any, name: str, *, infinity: bool = False) -> None:
 
 def setting(value: Any, name: str, max_ndim: int, rule: str, holds: Any) -> Any:
     """Read an option that is a number or a vector of them, refusing concrete ones for which the rule fails."""
-    array = raw_array(value, name)
+    array = on_host(raw_array(value, name))
     if array.ndim > max_ndim or array.size == 0:
         raise InputError(f"{name} must be a number{' or a vector' * max_ndim}, not of shape {array.shape}.")
     values = numeric(normalize(array.reshape(-1), name), name).astype(real())

@@ -16,7 +16,8 @@ from jaxecon.data.values import Values
 from jaxecon.errors import InputError, listing
 from jaxecon.rows.layout import Layout
 from jaxecon.rows.rounding import rounding_of
-from jaxecon.runtime.control import is_traced, namespace
+from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.control import is_traced, namespace, on_device
 
 Product = tuple[Any, ...]  # a design column, as the vectors and numbers whose product it is
 
@@ -101,8 +102,8 @@ class MatrixCoding:
         if len(values) != len(self.inputs):
             raise InputError(f"new has {len(values)} columns, but the fit has {len(self.inputs)} regressors.")
         values = values if self.chosen is None else values[np.array(self.chosen, int)]
-        if xp is np and np.isinf(values).any():
-            raise InputError(f"{self.variables[np.isinf(values).any(1).argmax()]} is infinite in new.")
+        if not is_traced(values) and (infinite := xp.isinf(values).any(1)).any():
+            raise InputError(f"{self.variables[infinite.argmax()]} is infinite in new.")
         return xp.concatenate([xp.ones((1, values.shape[1])), values]) if self.intercept else values
 
 
@@ -159,9 +160,10 @@ def read_matrix(X: Any, intercept: bool, table: Table | None = None, prefix: str
 def _pack_matrix(coding: MatrixCoding, values: Any, layout: Layout) -> Any:
     """Pack an `(n, k)` array or a list of columns, behind an intercept if there is one."""
     first = int(coding.intercept)
-    if is_traced(values):
-        regressors = jnp.stack(values) if isinstance(values, list) else values.T
-        return layout.pack(jnp.concatenate([jnp.ones((first, layout.n), regressors.dtype), regressors]))
+    # Values that are not finite go on to the host, to be named.
+    if is_traced(values) or (on_device(values) and jnp.isfinite(values).all()):
+        return _pack_on_device(values, first, layout)
+    values = columns.on_host(values)
     if isinstance(values, list):
         return pack_products(layout, coding.names, [(1.0,)] * first + [(column,) for column in values])
 
@@ -171,6 +173,12 @@ def _pack_matrix(coding: MatrixCoding, values: Any, layout: Layout) -> Any:
         _check_piece(out, rows, coding.names)
 
     return layout.fill((len(coding.names),), write)
+
+
+@compiled("intercept", "layout")
+def _pack_on_device(values: Any, intercept: int, layout: Layout) -> Any:
+    regressors = jnp.stack(values) if isinstance(values, list) else values.T
+    return layout.pack(jnp.concatenate([jnp.ones((intercept, layout.n), regressors.dtype), regressors]))
 
 
 def multiply_into(out: np.ndarray, product: Product, rows: slice) -> None:

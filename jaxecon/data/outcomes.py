@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxecon.data import columns
 from jaxecon.data.names import show, show_all
 from jaxecon.data.sample import Sample
 from jaxecon.errors import InputError, listing, whole_number
-from jaxecon.runtime.control import is_traced
+from jaxecon.runtime.control import is_traced, on_device
 
 MAX_LEVELS = 200
 
@@ -38,7 +39,7 @@ def binary(sample: Sample) -> tuple[Any, str]:
             )
         y, name = np.asarray(y == levels[-1], np.float64), f"{name} = {levels[-1]}"
     require(sample, y, (y == 0) | (y == 1), "0 or 1")
-    if np.ptp(sample.observed(y)) == 0:
+    if (seen := sample.observed(y)).min() == seen.max():
         raise InputError(f"The outcome {sample.outcome} is constant, so there is nothing to explain.")
     return y, name
 
@@ -47,7 +48,7 @@ def count(sample: Sample, whole: bool = True) -> Any:
     """Return an outcome that is not negative, nor always zero, and is `whole` if asked."""
     y = continuous(sample)
     if not is_traced(y):
-        require(sample, y, (y >= 0) & ((y == np.rint(y)) | (not whole)), "a count" if whole else "at least zero")
+        require(sample, y, (y >= 0) & ((y == y.round()) | (not whole)), "a count" if whole else "at least zero")
         if not sample.observed(y).any():
             raise InputError(f"The outcome {sample.outcome} is always zero, so there is nothing to explain.")
     return y
@@ -75,11 +76,23 @@ def levelled(sample: Sample, levels: Any, ordered: bool) -> tuple[Any, tuple[str
                 "or make it a pandas Categorical with ordered=True."
             )
     else:
-        present = sorted(pd.unique(sample.observed(y)))
+        present = sorted(_distinct(sample.observed(y)))
     levels = present if levels is None else levels
     if not 2 <= len(levels) <= MAX_LEVELS:
         raise InputError(f"The outcome {name} has {len(levels):,} levels, and must have from 2 to {MAX_LEVELS}.")
     if len(set(levels)) < len(levels) or set(levels) != set(present):
         odd = listing(map(show, set(levels) ^ set(present))) or "a repeated level"
         raise InputError(f"levels must list each value of {name} once, and no other, but they differ by {odd}.")
-    return np.maximum(pd.Index(levels).get_indexer(y), 0).astype(np.float64), show_all(levels, 15)
+    if on_device(y):
+        codes = jnp.asarray([levels.index(value) for value in present], float)[jnp.searchsorted(jnp.array(present), y)]
+    else:
+        codes = np.maximum(pd.Index(levels).get_indexer(y), 0).astype(np.float64)
+    return codes, show_all(levels, 15)
+
+
+def _distinct(values: Any) -> set[float]:
+    import pandas as pd
+
+    if on_device(values) and len(found := set(jnp.unique(values, size=MAX_LEVELS + 1).tolist())) <= MAX_LEVELS:
+        return found
+    return set(pd.unique(np.asarray(values)).tolist())

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxecon.data import columns
@@ -51,7 +52,7 @@ def read_sample(
     counts = sample.vectors.get("freq_weights", np.ones(sample.n))
     check_size(sample.n, width, wide, observations=None if is_traced(counts) else int(sample.observed(counts).sum()))
     traced = any(own.traced for own in regressors) or is_traced(sample.y, sample.vectors, settings)
-    layout = Layout.choose(sample.n, width, padded=not traced)
+    layout = Layout.choose(sample.n, width, not traced, first if isinstance(first, jax.Array) else None)
     designs, rounding = tuple(own.pack(layout) for own in regressors), tuple(own.rounding for own in regressors)
     return dataclasses.replace(sample, layout=layout, designs=designs, rounding=rounding).without_arguments()
 

@@ -38,7 +38,7 @@ def read_array(values: Any, name: str, table: Table, finite: bool = True, labels
     table.n = len(array) if table.n is None else table.n
     if len(array) != table.n:
         raise InputError(f"{name} has {len(array)} rows, but the rest of the data has {table.n}.")
-    if finite and not is_traced(array) and not np.isfinite(array).all():
+    if finite and not is_traced(array) and not namespace(array)[0].isfinite(array).all():
         row = int(np.isfinite(array).reshape(len(array), -1).all(1).argmin())
         raise InputError(
             f"{name} is {'missing (NaN)' if np.isnan(array[row]).any() else 'infinite'} at position {row}."
@@ -59,7 +59,7 @@ def read_records(
     sample = Sample(Layout(table.n or 0, 1, 0), (), (), None, "", vectors, table, given)
     check_vectors(sample)
     width = sum(leaf[0].size for leaf in jax.tree.leaves(arrays))
-    layout = Layout.choose(sample.n, max(width, 1), padded=not is_traced(arrays, vectors, settings))
+    layout = Layout.choose(sample.n, max(width, 1), not is_traced(arrays, vectors, settings), arrays)
     return dataclasses.replace(sample, layout=layout).without_arguments(), arrays
 
 

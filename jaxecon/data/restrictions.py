@@ -79,14 +79,14 @@ def _position(written: str, names: Sequence[str]) -> int:
     # A name such as "2020" or "a-b" is also arithmetic.
     if len(found) > 1 or all(re.fullmatch(r"[\d.]*", part) or (part in names and len(parts) > 1) for part in parts):
         raise InputError(
-            f"{written!r} in the restriction is ambiguous. For the coefficient, write `{found[0]}` exactly, in backticks"
+            f"{written!r} in the restriction is ambiguous. For the coefficient, write `{found[0]}` with the backticks"
             + (", and for the number a form such as 1.0." if len(found) == 1 == len(parts) else ".")
         )
     return names.index(found[0])
 
 
 def whole_terms(spec: Any, names: Sequence[str], terms: Sequence[str]) -> np.ndarray | None:
-    """Mark the coefficients of the terms that `spec` lists, as in `"C(year), g:x"`. Return None if it is anything else."""
+    """Mark the coefficients of the terms that `spec` lists, as in `"C(year), g:x"`. Return None for anything else."""
     parts = [spec] if isinstance(spec, str) else spec
     if not isinstance(parts, (list, tuple)) or not parts or not all(isinstance(part, str) for part in parts):
         return None

@@ -75,7 +75,9 @@ class Sample:
     def observed(self, column: Any) -> Any:
         """Return a concrete column's values on the rows known to have weight."""
         live = self.live()
-        return column if live is None or is_traced(live) else column[live]
+        if live is None or is_traced(live) or live.all():
+            return column
+        return column[jnp.flatnonzero(live)] if on_device(column) else column[np.asarray(live)]
 
     def total_weights(self) -> Any:
         """Return the product of both kinds of weight."""
@@ -194,7 +196,7 @@ def check_vectors(sample: Sample) -> None:
         if name in ("weights", "freq_weights") and not is_traced(column):
             if (column < 0).any():
                 raise InputError(f"{name} must not be negative, but one is {column.min():g}.")
-            if name == "freq_weights" and (column != np.rint(column)).any():
+            if name == "freq_weights" and (column != column.round()).any():
                 raise InputError("freq_weights count repeated rows, so they must be whole numbers. Use weights=.")
     live = sample.live()
     if live is not None and not is_traced(live) and not live.any():

@@ -50,7 +50,7 @@ class Table:
 
     @staticmethod
     def of_new(new: Any, names: Sequence[Any]) -> "Table":
-        """Read rows to predict at. A Series is one row, or the only variable; a single value in a dict fills its column."""
+        """Read rows to predict at. A Series is one row, or the only variable; a dict's lone value fills its column."""
         if Table.is_one_row(new, names):
             return Table({name: [value] for name, value in new.items()})
         if library_of(new) == "pandas" and np.ndim(new) == 1 and list(names) == [getattr(new, "name", None)]:

@@ -24,7 +24,7 @@ class Values:
 
     @staticmethod
     def read(raw: Any, name: str) -> "Values":
-        stored = columns.typed(raw, name)
+        stored = columns.typed(columns.on_host(raw), name)
         data = columns.normalize(stored, name)
         if is_traced(data) or columns.is_labels(data):
             return Values(data, None if columns.is_labels(data) else stored.dtype)

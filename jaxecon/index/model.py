@@ -39,7 +39,7 @@ class Model:
     margins_are_indices: ClassVar[bool] = True  # so that the limit of a separated row's margin gives its prediction
 
     def __init_subclass__(cls) -> None:
-        # Compiled code is reused for equal models, so equality covers every attribute, and not only a dataclass's fields.
+        # Compiled code is reused for equal models, so equality covers every attribute, not only a dataclass's fields.
         cls.__eq__, cls.__hash__ = Model._equals, Model._hash  # type: ignore[method-assign, assignment]
 
     def _identity(self) -> tuple[Any, ...]:

@@ -262,7 +262,7 @@ def poisson(X: Any, y: Any = None, **options: Unpack[LikelihoodOptions]) -> Fit:
     setup = set_up(X, y, options, expected=True)
     y = outcomes.count(setup.sample, whole=False)
     if options.get("vcov") is None and setup.request.vcov == "classical" and not is_traced(y):
-        outcomes.require(setup.sample, y, y == np.rint(y), "a count unless vcov= is given (such as 'HC1')")
+        outcomes.require(setup.sample, y, y == y.round(), "a count unless vcov= is given (such as 'HC1')")
     return _fit(Poisson(), setup, y)
 
 

@@ -12,7 +12,7 @@ from jaxecon.numerics.logarithm import log1p
 from jaxecon.numerics.normal import LOG_ROOT_2PI
 from jaxecon.numerics.special import stirling_remainder
 from jaxecon.runtime.compiling import compiled
-from jaxecon.runtime.control import is_traced, pvary, when
+from jaxecon.runtime.control import is_traced, on_device, pvary, when
 from jaxecon.runtime.derivatives import frozen, ruled
 from jaxecon.runtime.precision import real
 
@@ -52,6 +52,8 @@ def critical_value(level: Any, df: Any) -> Any:
         return -jsp.ndtri(tail) if df is None else _t_critical_value(tail, jnp.asarray(df, real()))
     if df is None:
         return -_scipy().ndtri(tail)
+    if on_device(df) and df.min() == df.max():
+        return jnp.full(df.shape, critical_value(level, np.asarray(df.min())))
     # A study has millions of entries but few distinct ones, and the inverse is slow.
     distinct, where = np.unique(np.asarray(df), return_inverse=True)
     return -_scipy().stdtrit(distinct, tail)[where]

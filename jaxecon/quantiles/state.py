@@ -32,7 +32,7 @@ from jaxecon.solvers.lp.simplex import LinearProgram
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class QuantileState(FitState):
-    """Its optimum may have a leading tau axis, and gets its scorer and bread along with each estimate of the density."""
+    """Its optimum may have a leading tau axis, and gets its scorer and bread with each estimate of the density."""
 
     problem: solution.Problem
     taus: Any

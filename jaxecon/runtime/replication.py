@@ -44,7 +44,7 @@ def default_batch_size(program: Program, device: Any, reps: int) -> int:
     """Return a power of two, so that studies of similar length share compiled code."""
     own = platform.of_device(device)
     # A CPU's batches are narrow anyway, so one size serves any `reps`.
-    needed = own.most_lanes if own.has_cache else 2 ** (max(reps, 1) - 1).bit_length()
+    needed = own.most_lanes if own.has_cache else 2 ** (max(reps, 1).bit_length() - 1)
     return min(_fitting_batch_size(program, own.batch_bytes(device)), own.most_lanes, needed)
 
 

@@ -2,6 +2,7 @@
 suppressMessages({
   library(sandwich); library(lmtest); library(car); library(marginaleffects); library(quantreg); library(glmnet)
   library(MASS); library(nnet); library(pscl); library(survival); library(ordinal); library(jsonlite)
+  library(clubSandwich, include.only = c("vcovCR", "Wald_test", "constrain_zero"))
 })
 set.seed(20)
 n <- 240
@@ -45,6 +46,14 @@ out$ols_CR1 <- list(se = se(vcovCL(mw, ~g, type = "HC1")))
 out$ols_CR2 <- list(se = se(vcovCL(m, ~g, type = "HC2")))
 out$ols_CR3 <- list(se = se(vcovJK(m, ~g, center = "estimate")))
 out$ols_two_way <- list(se = se(vcovCL(lm(y ~ x, d), ~ g + case, type = "HC1")))
+htz <- function(m, R) with(Wald_test(m, R, vcovCR(m, d$g, "CR2"), test = "HTZ"),
+                           list(stat = Fstat, df = c(df_num, df_denom), pvalue = p_val))
+out$CR2_contrast <- htz(m, rbind(c(0, 0, 0, 1, -1)))
+out$CR2_joint <- htz(m, rbind(c(0, 1, 2, 0, 0), c(0, 0, 0, 1, -1)))
+out$CR2_overall <- htz(m, constrain_zero(2:5))
+out$CR2_dummies <- htz(lm(y ~ x + z + factor(g), d), constrain_zero(2:3))
+out$ols_rows <- list(leverage = head(hatvalues(mw), 8))
+out$logit_rows <- list(leverage = head(hatvalues(l), 8))
 out$logit_CR1 <- list(se = se(vcovCL(l, ~g)))
 for (kernel in c("Bartlett", "Parzen", "Quadratic Spectral")) {
   hac <- function(m) list(se = se(kernHAC(m, kernel = kernel, bw = 5, prewhite = FALSE, adjust = FALSE, tol = 0)))

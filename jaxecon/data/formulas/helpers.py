@@ -237,7 +237,7 @@ def _made_up(values: Values, seed: int) -> Values:
 
 
 def _subsets(inputs: Sequence[Values], neighborly: bool) -> list[np.ndarray]:
-    """Return rows to try alone: a shuffle, and each input's extremes, on which any statistic is far from the whole's."""
+    """Return rows to try alone: a shuffle, and each input's extremes, where any statistic is far from the whole's."""
     n = len(inputs[0])
     if neighborly:
         return [np.arange(first, min(first + _WINDOW, n)) for first in (n // 2, n // 3 + 1, 1)]

@@ -47,6 +47,7 @@ def read_formula(
     outcome_names, *other_names = (_variables_of(side, source) for side in (left, *sides, *computed.values()))
     used = {name: source.values[name] for names in (outcome_names, *other_names) for name in names}
     vectors = read_vectors({name: argument for name, argument in given.items() if name not in computed}, table)
+    vectors = {name: columns.on_host(values) for name, values in vectors.items()}
     kept, n_dropped = _complete_rows(table.n or 0, used, vectors)
     if kept is not None:
         used, vectors = {name: v.take(kept) for name, v in used.items()}, {name: v[kept] for name, v in vectors.items()}
