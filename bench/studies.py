@@ -8,6 +8,7 @@ import sys
 import tempfile
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxecon as je
@@ -150,3 +151,42 @@ def _():
 
     peer = on_subsets(lambda formula, data: sm().Logit.from_formula(formula, data).fit(disp=0))
     return Workload(on_subsets(je.logit), {"statsmodels": Python("statsmodels", peer, units=11)}, units=11)
+
+
+def cr2_study(freedom):
+    """States and years as dummies, with every coefficient's standard error and perhaps its degrees of freedom."""
+    cluster, period = np.divmod(np.arange(720), 18)
+    dummies = np.c_[np.eye(40)[cluster][:, 1:], np.eye(18)[period][:, 1:]]
+
+    def experiment(key):
+        x, noise = je.random.normal(key, (2, 720))
+        fit = je.ols(jnp.column_stack([x, dummies]), x + noise, vcov=je.Cluster(cluster, kind="CR2"))
+        return jnp.concatenate([1e3 * fit.se[1:2], fit.df if freedom else fit.se])
+
+    def by_hand(rng):
+        x, noise = rng.standard_normal((2, 720))
+        X = np.column_stack([np.ones(720), x, dummies])
+        bread = np.linalg.inv(X.T @ X)
+        resid, reach = x + noise - X @ (bread @ (X.T @ (x + noise))), X @ bread
+        sums, squares, loadings = [], [], []
+        for rows in np.arange(720).reshape(40, 18):
+            values, vectors = np.linalg.eigh(np.eye(18) - reach[rows] @ X[rows].T)
+            own = (vectors * np.where(values > 1e-10, np.abs(values) ** -0.5, 0)) @ vectors.T @ reach[rows]
+            sums.append(resid[rows] @ own)
+            if freedom:
+                squares.append((own**2).sum(0))
+                loadings.append(own.T @ X[rows])
+        se = np.linalg.norm(sums, axis=0)
+        if not freedom:
+            return 1e3 * se[1:2]
+        loadings = np.stack(loadings, 1)
+        products = np.transpose(squares)[:, None] * np.eye(40) - loadings @ bread @ loadings.swapaxes(1, 2)
+        return np.append(1e3 * se[1], np.trace(products, axis1=1, axis2=2) ** 2 / (products**2).sum((1, 2)))
+
+    rng = np.random.default_rng(0)
+    loop = Python("numpy", lambda: np.mean([by_hand(rng) for _ in range(100)], 0), True, 100)
+    return Workload(lambda: je.simulate(experiment, 1000).draws.mean(0), {"NumPy": loop}, 0.05, 1000)
+
+
+case("Monte Carlo CR2, 40 clusters of 18 rows, 58 columns", 1, 3)(functools.partial(cr2_study, False))
+case("Monte Carlo CR2, the same with all 58 degrees of freedom", 1, 3)(functools.partial(cr2_study, True))

@@ -62,6 +62,14 @@ def test_cr2_contrasts_have_their_own_degrees_of_freedom(d):
     agrees(je.wald(je.ols("y ~ x + z + C(g)", d, vcov=je.Cluster("g", kind="CR2")), "x = z = 0"), "CR2_dummies", 1e-7)
 
 
+def test_the_overall_test_of_many_coefficients_is_made_when_it_is_read(d):
+    fit = je.ols("y ~ x + z + C(h)", d, vcov=je.Cluster("case", kind="CR2"))
+    wald = je.wald(fit, "x, z, C(h)")
+    close([fit.overall.stat, *fit.overall.df], [wald.stat, *wald.df])
+    with pytest.raises(je.InputError, match="needs the data"):
+        _ = jax.tree.map(lambda leaf: leaf, fit).overall
+
+
 def test_wald_and_overall_use_f_where_the_table_uses_t(d):
     fit = je.logit("b ~ z", d, vcov=je.Cluster("g"))
     close([je.wald(fit, "z = 0").pvalue, fit.overall.pvalue], [fit.pvalue[1]] * 2)

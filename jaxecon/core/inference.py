@@ -4,19 +4,23 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxecon.core.optimum import Optimum
-from jaxecon.covariance.sandwich import Covariance, CovarianceEstimator, Sandwich, leverages
+from jaxecon.covariance.sandwich import Covariance, CovarianceEstimator, Freedom, Sandwich, leverages
 from jaxecon.errors import Status
 from jaxecon.numerics.elementwise import safe_divide
 from jaxecon.numerics.linalg import mahalanobis
 from jaxecon.rows.blocks import Rows
 from jaxecon.rows.reduction import map_rows, stepwise
 from jaxecon.runtime.compiling import compiled
-from jaxecon.runtime.precision import tolerance
+from jaxecon.runtime.precision import real, tolerance
 
 ROUNDING = 1e-14  # of a clustered variance, as a share of what it would be if nothing cancelled
+
+
+_FEW = 10  # coefficients; with more, a joint test's own degrees of freedom cost more than the fit, so they wait
 
 
 class Inferred(NamedTuple):
@@ -118,16 +122,22 @@ def _overall(
         if contrasts is not None:
             theta, matrix = contrasts @ theta, contrasts @ matrix @ contrasts.T
         stat = jnp.where(incomplete, jnp.nan, mahalanobis(theta, matrix, optimum.tested))
-        if (freedom := estimator.freedom(fit.scorer, fit.rows, found.whitening)) is not None:
-            contrasts = jnp.eye(len(theta), dtype=theta.dtype) if contrasts is None else contrasts
-            df, factor = (
-                freedom.joint(contrasts, optimum.tested) if freedom.is_affordable(len(theta)) else [jnp.nan] * 2
-            )
-            stat *= factor
     stat = jnp.where((count > 0) & (stats.get("tss", 1) > 0), stat, jnp.nan)
     if df is None:
         return {"overall": stat, "n_slopes": count}
+    if (freedom := estimator.freedom(fit.scorer, fit.rows, found.whitening)) is not None:
+        if len(optimum.theta) > _FEW:
+            return {"overall_unscaled": stat / count, "n_slopes": count}
+        df, factor = overall_freedom(freedom, optimum)
+        stat *= factor
     return {"overall": stat / count, "n_slopes": count, "overall_df": jnp.asarray(df, stat.dtype)}
+
+
+def overall_freedom(freedom: Freedom, optimum: Optimum) -> tuple[Array, Array]:
+    """Return the overall F test's second degrees of freedom, and the factor on its statistic."""
+    assert optimum.tested is not None
+    contrasts = np.eye(len(optimum.theta), dtype=real()) if optimum.to_tested is None else optimum.to_tested
+    return freedom.joint(contrasts, optimum.tested)
 
 
 @compiled()

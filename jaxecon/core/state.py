@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array
 
 from jaxecon.core import inference
@@ -16,7 +17,7 @@ from jaxecon.errors import InputError
 from jaxecon.results.display import derived
 from jaxecon.results.fit import Fit
 from jaxecon.rows.blocks import Rows
-from jaxecon.runtime.control import namespace
+from jaxecon.runtime.control import is_traced, namespace
 
 
 class Nesting(NamedTuple):
@@ -81,8 +82,18 @@ class FitState:
     def pick(self, fit: Fit, index: Any) -> Fit:
         raise NotImplementedError
 
-    def freedom(self) -> Freedom | None:
-        return self.applied.estimator.freedom(self.optimum.scorer, self.rows, self.applied.whitening)
+    def freedom(self) -> Freedom:
+        """Return the contrasts' own degrees of freedom, under a covariance that gives them such."""
+        found = self.applied.estimator.freedom(self.optimum.scorer, self.rows, self.applied.whitening)
+        assert found is not None
+        return found
+
+    def overall(self, fit: Fit) -> tuple[Any, Any]:
+        """Finish the overall F test where its degrees of freedom were left for later."""
+        if not is_traced(stat := fit.stats["overall_unscaled"]) and np.isnan(stat):
+            return stat, stat
+        _, stat, (df, factor) = namespace(stat, inference.overall_freedom(self.freedom(), self.optimum))
+        return stat * factor, df
 
     def with_vcov(self, fit: Fit, vcov: Any) -> Fit:
         from jaxecon.core.finish import finish

@@ -6,7 +6,7 @@ With the information whitened to the identity and `M` a cluster's share of it, m
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -47,8 +47,8 @@ def _shares(block: Rows, width: int, scorer: Scorer, root: Array) -> _Shares:
     by_row, regression = scorer.scores(block), scorer.as_regression(block)
     scores = by_cluster(by_row).sum(-1).T @ root
     if regression is not None and width <= len(root):
-        into = back = (regression[0].T @ root).reshape(-1, width, len(root))
-        rest = variance = jnp.eye(width, dtype=root.dtype) - into @ into.swapaxes(1, 2)
+        into = back = lax.optimization_barrier((regression[0].T @ root).reshape(-1, width, len(root)))
+        rest = variance = jnp.eye(width, dtype=root.dtype) - into @ lax.optimization_barrier(into.swapaxes(1, 2))
         residuals = by_cluster(regression[1])
     else:
         back = root.T @ jnp.einsum("rpgm,rqgm->gpq", *map(by_cluster, scorer.information(block))) @ root
@@ -63,32 +63,38 @@ class _Spread(NamedTuple):
     """For pairs of contrasts, the variance of their estimated covariance under the working model, as it is summed."""
 
     variance: Array
-    cross: Array  # the sum of the outer products of the two loadings over the clusters so far
+    cross: Array | None  # the sum of the two loadings' outer products over the clusters so far, if more may follow
 
     @staticmethod
-    def zero(pairs: int, size: int, dtype: Any) -> "_Spread":
-        return _Spread(jnp.zeros(pairs, dtype), jnp.zeros((pairs, size, size), dtype))
+    def zero(pairs: int, root: Array, walk: "_Walk") -> "_Spread":
+        cross = None if walk.is_one_step() else jnp.zeros((pairs, *root.shape), root.dtype)
+        return _Spread(jnp.zeros(pairs, root.dtype), cross)
 
     def plus(self, shares: _Shares, first: Array, second: Array | None = None) -> "_Spread":
         """Add more clusters. Without `second`, each contrast is paired with itself.
 
         Two clusters' contributions covary by minus the product of their loadings.
         """
-        s = first @ shares.into.swapaxes(1, 2) @ shares.half
-        t = s if second is None else second @ shares.into.swapaxes(1, 2) @ shares.half
+
+        def loadings(contrasts: Array) -> tuple[Array, Array]:
+            s = shares.half @ (shares.into @ contrasts.T)
+            return s, lax.optimization_barrier(s.swapaxes(1, 2) @ shares.back).swapaxes(0, 1)
+
+        (s, a), (t, b) = (loadings(first),) * 2 if second is None else map(loadings, (first, second))
 
         def own(a: Array, b: Array) -> Array:
-            return ((a @ shares.variance) * b).sum(-1)
+            return ((shares.variance @ a) * b).sum(1)
 
         def between(a: Array, b: Array) -> Array:
-            return jnp.einsum("gkp,hkp->kgh", a, b) * (1 - jnp.eye(len(a), dtype=a.dtype))
+            return jnp.einsum("kgp,khp->kgh", a, b) * (1 - jnp.eye(a.shape[1], dtype=a.dtype))
 
-        a, b = s @ shares.back, t @ shares.back
-        within = (own(s, t) ** 2 + own(s, s) * own(t, t)).sum(0)
-        among = (between(a, a) * between(b, b) + between(a, b) * between(a, b).swapaxes(1, 2)).sum((1, 2))
-        cross = jnp.einsum("gkp,gkq->kpq", a, b)
-        earlier = 2 * (self.cross * (cross + cross.swapaxes(1, 2))).sum((1, 2))
-        return _Spread(self.variance + within + among + earlier, self.cross + cross)
+        mixed = between(a, b)
+        among = between(a, a) * between(b, b) + mixed * (mixed if second is None else mixed.swapaxes(1, 2))
+        variance = self.variance + (own(s, t) ** 2 + own(s, s) * own(t, t)).sum(0) + among.sum((1, 2))
+        if self.cross is None:
+            return _Spread(variance, None)
+        cross = a.swapaxes(1, 2) @ b
+        return _Spread(variance + 2 * (self.cross * (cross + cross.swapaxes(1, 2))).sum((1, 2)), self.cross + cross)
 
 
 class _Whitening(NamedTuple):
@@ -101,17 +107,30 @@ def _at_once(size: int) -> int:
     return max(platform.current().chunk(2**22) // (size * max(size, 64)), 1)
 
 
-def _fold(
-    update: Callable[[T, _Shares], T], total: T, scorer: Scorer, rows: Rows, bundles: Bundles, root: Array, pairs: int
-) -> T:
-    """Run `total = update(total, shares)` over the clusters."""
-    one_row = take(rows, jnp.zeros(1, jnp.int32))
-    regression, (left, _) = jax.eval_shape(lambda: (scorer.as_regression(one_row), scorer.information(one_row)))
+class _Walk(NamedTuple):
+    """A pass over the clusters that serves so many pairs of contrasts."""
 
-    def entries(width: int) -> int:
-        return max(len(left) * width, pairs, len(root) * (regression is None)) * len(root)
+    scorer: Scorer
+    rows: Rows
+    bundles: Bundles
+    root: Array
+    pairs: int
 
-    return bundles.fold(lambda total, *block: update(total, _shares(*block, scorer, root)), total, rows, entries)
+    def _entries(self, width: int) -> int:
+        scorer, size, one_row = self.scorer, len(self.root), take(self.rows, jnp.zeros(1, jnp.int32))
+        regression, (left, _) = jax.eval_shape(lambda: (scorer.as_regression(one_row), scorer.information(one_row)))
+        return max(len(left) * width, self.pairs, size * (regression is None)) * size
+
+    def is_one_step(self) -> bool:
+        return self.bundles.steps(self._entries) == [1]
+
+    def fold(self, update: Callable[[T, _Shares], T], total: T) -> T:
+        """Run `total = update(total, shares)`."""
+
+        def visit(total: T, block: Rows, width: int) -> T:
+            return update(total, _shares(block, width, self.scorer, self.root))
+
+        return self.bundles.fold(visit, total, self.rows, self._entries)
 
 
 @jax.tree_util.register_dataclass
@@ -131,8 +150,8 @@ class Satterthwaite:
         each = -(-count // passes)
 
         def one_pass(pairs: tuple[Array, Array | None]) -> Array:
-            data = (self.scorer, self.rows, self.bundles, self.whitening.root, each)
-            return _fold(lambda total, own: total.plus(own, *pairs), _Spread.zero(each, size, first.dtype), *data)[0]
+            walk = _Walk(self.scorer, self.rows, self.bundles, self.whitening.root, each)
+            return walk.fold(lambda total, own: total.plus(own, *pairs), _Spread.zero(each, walk.root, walk)).variance
 
         def in_passes(contrasts: Array) -> Array:
             return jnp.pad(contrasts, ((0, passes * each - count), (0, 0))).reshape(passes, each, size)
@@ -186,8 +205,9 @@ class Adjusted(Clustered):
         return Satterthwaite(scorer, rows, self.bundles[0], whitening) if self.has_own_df else None
 
     def one_way(self, fit: Sandwich, way: int, count: Array) -> OneWay:
-        information = mask_to_identity(fit.information(), fit.keep)
-        root = inverse_root(information) * fit.keep
+        metric = fit.inverse_information()
+        unwhiten = inverse_root(mask_to_identity(metric, fit.keep)) * fit.keep
+        root = metric @ unwhiten
         contrasts = fit.to_coef @ root
         pairs = len(contrasts) * (self.has_own_df and len(contrasts) <= _at_once(len(root)))
 
@@ -199,10 +219,8 @@ class Adjusted(Clustered):
             spread = None if total.spread is None else total.spread.plus(own, contrasts)
             return _Sums(total.meat + adjusted.T @ adjusted, total.lost + lost, total.squares + own.squares, spread)
 
-        zeros = jnp.zeros_like(root)
-        none = _Sums(zeros, zeros, zeros[0], _Spread.zero(pairs, len(root), root.dtype) if pairs else None)
-        total = _fold(add, none, fit.scorer, fit.rows, self.bundles[way], root, pairs)
-        unwhiten = information @ root
+        zeros, walk = jnp.zeros_like(root), _Walk(fit.scorer, fit.rows, self.bundles[way], root, pairs)
+        total = walk.fold(add, _Sums(zeros, zeros, zeros[0], _Spread.zero(pairs, root, walk) if pairs else None))
         found = OneWay(unwhiten @ total.meat @ unwhiten.T, total.squares)
         if self.kind == "CR3":
             return found._replace(meat=found.meat * (count - 1) / count, undefined=root @ total.lost @ root.T)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxecon.numerics.linalg import masked_inverse
 from jaxecon.rows.blocks import Rows
@@ -94,7 +95,7 @@ class Freedom(Protocol):
     def each(self, contrasts: Array) -> Array:
         """Return those of each contrast's t."""
 
-    def joint(self, contrasts: Array, tested: Array) -> tuple[Array, Array]:
+    def joint(self, contrasts: ArrayLike, tested: ArrayLike) -> tuple[Array, Array]:
         """Return the denominator's of the F test of the `tested` contrasts, and the factor on that statistic."""
 
     def is_affordable(self, contrasts: int) -> bool:

@@ -59,7 +59,7 @@ def raw_array(values: Any, name: str) -> Any:
 def _needs_objects(values: Any) -> bool:
     """Say whether NumPy would turn a list's numbers into text, or its long integers into floats."""
     return isinstance(values, (list, tuple)) and any(
-        isinstance(value, str) or (isinstance(value, (int, np.integer)) and abs(value) > 2**53) for value in values
+        isinstance(value, str) or (isinstance(value, (int, np.integer)) and abs(int(value)) > 2**53) for value in values
     )
 
 

@@ -102,8 +102,8 @@ class MatrixCoding:
         if len(values) != len(self.inputs):
             raise InputError(f"new has {len(values)} columns, but the fit has {len(self.inputs)} regressors.")
         values = values if self.chosen is None else values[np.array(self.chosen, int)]
-        if not is_traced(values) and (infinite := xp.isinf(values).any(1)).any():
-            raise InputError(f"{self.variables[infinite.argmax()]} is infinite in new.")
+        if not is_traced(values) and xp.isinf(values).any():
+            raise InputError(f"{self.variables[xp.isinf(values).any(1).argmax()]} is infinite in new.")
         return xp.concatenate([xp.ones((1, values.shape[1])), values]) if self.intercept else values
 
 

@@ -103,8 +103,8 @@ class Sample:
         designs = tuple(layout.pack(self.layout.unpack(design)) for design in self.designs)
         return dataclasses.replace(self, layout=layout, designs=designs)
 
-    def variable(self, name: str) -> Values:
-        """Return one of the model's variables."""
+    def variable(self, name: str, whole: bool = True) -> Values:
+        """Return one of the model's variables, or at least its first rows."""
         if name in self.variables:
             return self.variables[name]
         position, design = next(
@@ -112,7 +112,7 @@ class Sample:
             for coding, X in zip(self.codings, self.designs, strict=True)
             if (j := coding.position(name)) is not None
         )
-        return Values(self.layout.unpack(namespace(design)[1][:, position]), self.dtypes.get(name))
+        return Values(self.layout.unpack(namespace(design)[1][: None if whole else 1, position]), self.dtypes.get(name))
 
     def has_variable(self, name: Any) -> bool:
         return isinstance(name, str) and any(name in coding.variables for coding in self.codings)
@@ -121,7 +121,7 @@ class Sample:
         """Let go of the user's vectors, keeping the name of each that is a column or is one of the variables."""
 
         def column_of(name: str, value: Any) -> str | None:
-            label = getattr(value, "name", None)
+            label = getattr(value, "name", "")
             if self.has_variable(label) and not is_traced(data := self.variable(label).data, self.vectors[name]):
                 return label if not columns.is_labels(data) and np.array_equal(data, self.vectors[name]) else None
             return value if isinstance(value, str) else None
@@ -152,7 +152,7 @@ class Sample:
     def rows(self, y: Any, penalized: bool = False) -> Rows:
         """Pack the sample with the model's coding of the outcome, whose leaves are `(..., n)`."""
         precision, counts, pack = self.vectors.get("weights"), self.vectors.get("freq_weights"), self.layout.pack
-        if is_traced(counts):  # a fraction cannot be refused now, so it is made invalid
+        if counts is not None and is_traced(counts):  # a fraction cannot be refused now, so it is made invalid
             counts = jnp.where(counts == jnp.round(counts), counts, jnp.nan)
         if counts is None:
             counts = (jnp if on_device(self.designs) else np).ones(self.n)

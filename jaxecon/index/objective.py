@@ -49,10 +49,10 @@ class IndexObjective:
         return self._sum(_first_order, theta)
 
     def newton(self, theta: Array) -> Local:
-        return Local(*self._sum(_with_hessian, theta), self.scale)
+        return Local._make([*self._sum(_with_hessian, theta), self.scale])
 
     def outer_product(self, theta: Array) -> Local:
-        return Local(*self._sum(_with_outer_product, theta), self.scale)
+        return Local._make([*self._sum(_with_outer_product, theta), self.scale])
 
 
 def _value(block: Rows, loss: IndexLoss, design: Design | None, theta: Array) -> Array:

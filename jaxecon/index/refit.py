@@ -13,7 +13,7 @@ from jaxecon.covariance.sandwich import CovarianceEstimator
 from jaxecon.index.likelihood import summarize_search
 from jaxecon.index.loss import IndexLoss
 from jaxecon.index.search import Search, search
-from jaxecon.results.display import pytree, static
+from jaxecon.results.display import pytree
 from jaxecon.rows.blocks import Rows
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.derivatives import frozen
@@ -29,7 +29,7 @@ class IndexRefit(Refit):
     start: Array
     scale: Any
     spanned: Array  # the columns that the fit itself kept
-    intercepts: tuple[bool, ...] = static()
+    intercepts: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
 
     def __call__(self, draw: Draw) -> tuple[Array, Array]:
         found, optimum, null = self.solve(draw.weigh(self.rows))

@@ -105,14 +105,25 @@ class Scenarios:
         """Return the levels, base first, of a factor or of a variable that is known to be 0 or 1."""
         if found := next(filter(None, (coding.levels(name) for coding in self.codings)), None):
             return found
+        if self._is_plainly_continuous(name):
+            return None
         values = self.observed(name)
         if is_traced(values.data):
             return [0.0, 1.0] if values.kind == "b" else None
         data = self.sample.observed(values.data)
-        return [0.0, 1.0] if _is_binary(data[:64]).all() and _is_binary(data).all() else None
+        return [0.0, 1.0] if _is_binary(data).all() else None
+
+    def _is_plainly_continuous(self, name: str) -> bool:
+        """Judge by a few rows, which spares a copy of the rest."""
+        if name not in self.variables or is_traced(live := self.sample.live()):
+            return False
+        head = self.sample.variable(name, whole=False).data[:64]
+        return not is_traced(head) and bool((~_is_binary(head) & (True if live is None else live[: len(head)])).any())
 
     def binary_if(self, name: str) -> Any:
         """Return a traced flag that says whether a variable without `levels` is 0 or 1, or None if it is not."""
+        if self._is_plainly_continuous(name):
+            return None
         data, live = self.observed(name).data, self.sample.live()
         if not (is_traced(data) or (is_traced(live) and _is_binary(data).any())):
             return None

@@ -109,9 +109,11 @@ def wald(fit: Fit | Estimates, restrictions: Any) -> Test:
     if not is_traced(stat) and np.isnan(stat):
         _explain_undefined(fit, np.asarray(jacobian), np.asarray(tested))
     if fit.df is None:
-        return Test(*namespace(stat, tested.sum())[1:], "Wald test")
+        _, stat, count = namespace(stat, tested.sum())
+        return Test(stat, count, "Wald test")
+    factor: Any = 1.0
     if len(jacobian) == 1 or not fit.vcov_info.own_df:
-        df, factor = degrees_of_freedom(fit, jacobian[:1], loading[:1])[0], 1.0
+        df = degrees_of_freedom(fit, jacobian[:1], loading[:1])[0]
     elif (freedom := fit.freedom()) is None:
         raise needs_clusters()
     else:

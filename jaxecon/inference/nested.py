@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxecon.core.delta import require_fit
 from jaxecon.core.state import FitState
@@ -17,7 +17,7 @@ from jaxecon.results.info import Capability
 from jaxecon.results.test import Test
 from jaxecon.rows.blocks import Rows, mean
 from jaxecon.runtime.compiling import compiled
-from jaxecon.runtime.control import is_traced, namespace
+from jaxecon.runtime.control import is_traced, namespace, rarely
 from jaxecon.runtime.derivatives import frozen
 from jaxecon.runtime.precision import tolerance
 
@@ -113,7 +113,7 @@ def _same_rows(first: FitState, second: FitState) -> Any:
     if samples[0].n != samples[1].n:
         return False
     masks = [sample.kept for sample in samples if sample.kept is not None]
-    if len(masks) == 2 and len(masks[0]) == len(masks[1]) and not np.array_equal(*masks):
+    if len(masks) == 2 and len(masks[0]) == len(masks[1]) and not np.array_equal(masks[0], masks[1]):
         return False
 
     def identity(state: FitState) -> list[Any]:
@@ -149,7 +149,6 @@ def _is_spanned(restricted: Fit, small: FitState, full: Fit, large: FitState) ->
         if not is_traced(holds[-1]) and not holds[-1]:
             raise _not_nested(f"they differ in their {name}")
     layout = large.sample.layout
-    weights = layout.pack(1.0 * (namespace(large.sample.total_weights())[1] > 0))
 
     def on_layout(packed: Any) -> Any:
         return (
@@ -158,16 +157,30 @@ def _is_spanned(restricted: Fit, small: FitState, full: Fit, large: FitState) ->
             else layout.pack(small.sample.layout.unpack(packed))
         )
 
+    def is_combination(held: tuple[Any, ...]) -> Any:
+        few, many, *offsets = held
+        weights = layout.pack(1.0 * (namespace(frozen(large.sample.total_weights()))[1] > 0))
+        stats = least_squares(Rows((many,), _combination(few, *offsets, weights), weights, weights), False).stats
+        _, rss, noise = namespace(stats["rss"], stats["noise"])
+        return (rss <= tolerance(1e-10) * layout.n) | noise.any()
+
     for j, (few, many) in enumerate(zip(inner.designs, outer.designs, strict=True)):
         offsets = (on_layout(inner.offset), outer.offset) if j == 0 else (None, None)
-        probe = _combination(*frozen((on_layout(few), *offsets, weights)))
-        stats = least_squares(frozen(Rows((many,), probe, weights, weights)), False).stats
-        _, rss, noise = namespace(stats["rss"], stats["noise"])
-        holds.append((rss <= tolerance(1e-10) * layout.n) | noise.any())
+        held = frozen((on_layout(few), many, *offsets))
+        holds.append(rarely(~namespace(_is_among(*held))[1], is_combination, held, np.True_))
         if not is_traced(holds[-1]) and not holds[-1]:
             raise _not_nested("the restricted one's regressors or offset are no combination of the full one's")
     xp, holds = namespace(holds)
     return xp.all(xp.stack(holds))
+
+
+@compiled()
+def _is_among(few: Array, many: Array, offset: Array | None, other_offset: Array | None) -> Array:
+    """Say whether each column is simply one of the others, as is usual, and the offsets are the same."""
+    first, second = (design[0] @ jnp.cos(jnp.arange(design.shape[-1])) for design in (few, many))
+    twins = jnp.abs(first[:, None] - second).argmin(1)
+    same_offset = jnp.all(jnp.equal(*(0 if own is None else own for own in (offset, other_offset))))
+    return same_offset & lax.map(lambda pair: (pair[0] == pair[1][twins]).all(), (few, many)).all()
 
 
 @compiled()

@@ -32,7 +32,7 @@ def rate_ratios(fit: Fit) -> Estimates:
 
 
 def _ratios(fit: Fit, kind: str, family: str) -> Estimates:
-    predictor = fit.info.predictor and fit.info.predictor.regression()
+    predictor = None if fit.info.predictor is None else fit.info.predictor.regression()
     if predictor is None or kind not in (model := predictor.model).log_scales:
         raise InputError(
             f"{kind}_ratios applies to {family} models; exp(coef) is no {kind} ratio in this one ({fit.info.title})."

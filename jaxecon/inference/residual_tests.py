@@ -31,6 +31,7 @@ from jaxecon.rows.blocks import Rows, mean, take
 from jaxecon.rows.reduction import sum_rows
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import is_traced, namespace, rarely
+from jaxecon.runtime.precision import real
 
 MAX_AUXILIARY_COLUMNS = 2000
 
@@ -213,13 +214,16 @@ def reset(fit: Fit, power: int = 3) -> Test:
     fit.require(Capability.OWN_ROWS, "reset")
     auxiliary = _with_powers(rows, state.rows.y, power, _has_intercept(fit))
     found = least_squares(auxiliary, _has_intercept(fit))
-    stats = infer(
-        state.applied.estimator, auxiliary, _testing_last(found, state.optimum.stats["rss"], power - 1), 0
-    ).fields["stats"]
-    stat, count = stats["overall"], stats["n_slopes"]
+    estimator, added = state.applied.estimator, np.eye(len(found.keep), dtype=real())[1 - power :]
+    found = _testing_last(found, state.optimum.stats["rss"], power - 1)
+    inferred = infer(estimator, auxiliary, found, 0)
+    stat, count, df = map(inferred.fields["stats"].get, ("overall", "n_slopes", "overall_df"))
+    if df is None and (freedom := estimator.freedom(found.scorer, auxiliary, inferred.whitening)) is not None:
+        df, factor = freedom.joint(added, found.keep[1 - power :])
+        stat = inferred.fields["stats"]["overall_unscaled"] * factor
     if not is_traced(count) and int(count) == 0:
         raise InputError("reset is undefined here: the regressors already span the powers of the fitted values.")
-    return Test(stat, (count, stats["overall_df"]), "RESET test")
+    return Test(stat, (count, df), "RESET test")
 
 
 @compiled("power", "intercept")

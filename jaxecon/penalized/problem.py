@@ -163,7 +163,7 @@ class _ByRow(NamedTuple):
 
     gradients: Array
     curvatures: Array
-    index: Array
+    fitted: Array  # the index
 
 
 def smooth_part(settings: Settings, data: Data, fold: Training, screened: bool) -> Smooth:
@@ -189,7 +189,7 @@ def smooth_part(settings: Settings, data: Data, fold: Training, screened: bool) 
         return gram(some, by_row.curvatures) if others is None else (some * by_row.curvatures) @ others.T
 
     def moved(by_row: _ByRow, step: Array) -> tuple[Array, _ByRow]:
-        index = by_row.index + step.astype(data.rough.dtype) @ data.rough
+        index = by_row.fitted + step.astype(data.rough.dtype) @ data.rough
         gradients = weigh(fold.weights, row_gradients(lambda index: settings.model.loss(index, data.y), index)[0][0])
         change = descent(data.rough, by_row._replace(gradients=gradients - by_row.gradients))
         return change, _ByRow(gradients, by_row.curvatures, index)

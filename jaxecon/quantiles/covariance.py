@@ -1,7 +1,7 @@
 """The sandwich covariance of a quantile fit, under each estimate of the density."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +67,8 @@ def _constant_hessian(solved: Solved, problem: Problem, room: int) -> Array:
     return jnp.where((median.status == Status.OK) & (slope > 0), problem.meat / slope, jnp.nan)
 
 
-class Density(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Density:
     """One estimate of the density `f`. The iid one reads at most `room` residuals."""
 
     kind: str

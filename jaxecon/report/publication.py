@@ -14,7 +14,7 @@ import numpy as np
 from jaxecon.data.names import show
 from jaxecon.errors import InputError
 from jaxecon.report.frames import tidy
-from jaxecon.report.summaries import describe_covariance, is_process
+from jaxecon.report.summaries import describe_covariance, has_overall_test, is_process
 from jaxecon.results.estimates import Inference
 from jaxecon.results.fit import Fit
 
@@ -93,7 +93,7 @@ def statistic(result: Inference, key: str) -> Any:
     if key == "n_clusters":
         return int(np.min(result.stats[key])) if key in getattr(result, "stats", ()) else None  # type: ignore[attr-defined]
     if key in ("fvalue", "f_pvalue"):
-        test = getattr(result, "overall", None)
+        test = result.overall if isinstance(result, Fit) and has_overall_test(result) else None
         return float(test.stat if key == "fvalue" else test.pvalue) if test and isinstance(test.df, tuple) else None
     name = "r2_pseudo" if key == "pseudo_r2" and hasattr(result, "r2_pseudo") else _STATISTICS.get(key, "")
     return np.asarray(getattr(result, name)).item() if hasattr(result, name) else None

@@ -142,9 +142,18 @@ def _(fit: Fit, level: float, **chosen: Any) -> Summary:
         )
     if fit.can(Capability.QUANTILES):
         title += f", tau = {float(fit.tau):g}"
-    tested = "overall" in fit.stats and not np.isnan(float(fit.stats["overall"]))
-    overall = f"All slopes zero: {describe_test(fit.overall)}" if tested else ""
-    return render(title, _header(fit), coefficient_grid(fit, level, rows), _footer(fit), overall, *notes)
+    return render(title, _header(fit), coefficient_grid(fit, level, rows), _footer(fit), _overall(fit), *notes)
+
+
+def has_overall_test(fit: Fit) -> bool:
+    """Say whether a table can show the overall test without much work."""
+    freedom = fit.freedom() if "overall_unscaled" in fit.stats else None
+    return "overall" in fit.stats or (freedom is not None and freedom().is_affordable(len(fit.names)))
+
+
+def _overall(fit: Fit) -> str:
+    shown = has_overall_test(fit) and not np.isnan(float((test := fit.overall).stat))
+    return f"All slopes zero: {describe_test(test)}" if shown else ""
 
 
 def _hidden(result: Inference, rows: np.ndarray) -> str:

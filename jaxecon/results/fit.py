@@ -86,7 +86,7 @@ class Fit(Inference, HoldsData["FitState"]):
         xp, vcov = namespace(self.vcov)
         return None, xp.nan_to_num(vcov)
 
-    def freedom(self) -> "Callable[[], Freedom | None] | None":
+    def freedom(self) -> "Callable[[], Freedom] | None":
         return self._state.freedom if self.info.vcov.own_df and self._state is not None else None
 
     def can(self, capability: Capability) -> bool:
@@ -212,9 +212,13 @@ class Fit(Inference, HoldsData["FitState"]):
     @property
     def overall(self) -> Test:
         """The test that all slopes are zero."""
-        stat, df = self._stat("overall"), self.stats["n_slopes"]
-        if "overall_df" in self.stats:
-            return Test(stat, (df, self.stats["overall_df"]), "F test that all slopes are zero", symbol="F")
+        if "overall_unscaled" in self.stats:
+            stat, spare = self.state("Under CR2, the overall test of many coefficients").overall(self)
+        else:
+            stat, spare = self._stat("overall"), self.stats.get("overall_df")
+        df = self.stats["n_slopes"]
+        if spare is not None:
+            return Test(stat, (df, spare), "F test that all slopes are zero", symbol="F")
         kind = "LR" if self.info.vcov.classical else "Wald"
         return Test(stat, df, f"{kind} test that all slopes are zero", symbol=f"{kind} chi2")
 

@@ -25,8 +25,8 @@ _FREE_ROWS = 2**14  # of padding, which one fit passes over sooner than it compi
 class Bundle:
     """Groups of at most `width` rows, as runs of the sorted rows. A slot that is not in use has size zero."""
 
-    starts: Array
-    sizes: Array
+    starts: Array | np.ndarray
+    sizes: Array | np.ndarray
     width: int = dataclasses.field(metadata={"static": True})
 
 
@@ -35,7 +35,7 @@ class Bundle:
 class Bundles:
     """All the groups."""
 
-    order: Array  # the rows' positions, sorted by group
+    order: Array | np.ndarray  # the rows' positions, sorted by group
     bundles: tuple[Bundle, ...]
 
     @staticmethod
@@ -49,7 +49,8 @@ class Bundles:
             padding = np.cumsum(sizes[left[0]] - sizes[left])
             own, left = np.split(left, [(padding <= np.cumsum(sizes[left]) // 2 + _FREE_ROWS * padded).sum()])
             slots, width = (bucket(len(own), 2), bucket(int(sizes[own[0]]), 4)) if padded else (len(own), sizes[own[0]])
-            bundles.append(Bundle(*(np.pad(part[own], (0, slots - len(own))) for part in (starts, sizes)), int(width)))
+            spare = (0, slots - len(own))
+            bundles.append(Bundle(np.pad(starts[own], spare), np.pad(sizes[own], spare), int(width)))
         order = np.argsort(codes.astype(np.min_scalar_type(len(sizes))), kind="stable").astype(np.int32)
         return Bundles(np.pad(order, (0, (bucket(len(order), 2) - len(order)) * padded)), tuple(bundles))
 
@@ -57,30 +58,35 @@ class Bundles:
         """Bound the number of groups."""
         return sum(len(bundle.sizes) for bundle in self.bundles)
 
+    def steps(self, entries: Callable[[int], int]) -> list[int]:
+        """Count the steps in which `fold` visits each bundle."""
+        own = platform.current()
+        most = _MOST_GROUPS if own.has_cache else 16 * _MOST_GROUPS
+        return [-(-len(b.sizes) // max(min(own.chunk(2**21) // entries(b.width), most), 1)) for b in self.bundles]
+
     def fold(self, update: Callable[[T, Rows, int], T], total: T, rows: Rows, entries: Callable[[int], int]) -> T:
         """Run `total = update(total, block, width)` on a few groups at a time, each taking `entries(width)` of memory.
 
         The block holds one group after another, each padded to `width` by rows of no weight.
         """
         total = pvary(total, (self, rows))
-        for bundle in self.bundles:
-            room = platform.current().chunk(2**21) // entries(bundle.width)
-            most = _MOST_GROUPS if platform.current().has_cache else 16 * _MOST_GROUPS
-            total = self._fold_bundle(update, total, rows, bundle, max(min(room, most), 1))
+        for bundle, steps in zip(self.bundles, self.steps(entries), strict=True):
+            total = self._fold_bundle(update, total, rows, bundle, steps)
         return total
 
-    def _fold_bundle(self, update: Callable[[T, Rows, int], T], total: T, rows: Rows, bundle: Bundle, most: int) -> T:
-        steps = -(-len(bundle.sizes) // most)
+    def _fold_bundle(self, update: Callable[[T, Rows, int], T], total: T, rows: Rows, bundle: Bundle, steps: int) -> T:
         each, within = -(-len(bundle.sizes) // steps), jnp.arange(bundle.width, dtype=jnp.int32)
 
-        def visit(total: T, starts: Array, sizes: Array) -> T:
+        def visit(total: T, starts: Any, sizes: Any) -> T:
             inside = within < sizes[:, None]
-            block = take(rows, self.order[starts[:, None] + within * inside].ravel())
+            block = take(rows, jnp.asarray(self.order)[starts[:, None] + within * inside].ravel())
             return update(total, block._replace(weights=block.weights * inside.ravel()), bundle.width)
 
         def step(total: T, runs: tuple[Array, Array]) -> tuple[T, None]:
             return lax.cond(unvmap_any(runs[1].any()), visit, lambda total, *_: total, total, *runs), None
 
+        if steps == len(self.bundles) == 1:
+            return visit(total, bundle.starts, bundle.sizes)
         runs = [jnp.pad(part, (0, steps * each - len(part))) for part in (bundle.starts, bundle.sizes)]
         return lax.scan(step, total, (runs[0].reshape(steps, each), runs[1].reshape(steps, each)))[0]
 

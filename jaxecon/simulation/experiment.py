@@ -1,5 +1,6 @@
 """Read a study's grid, and trace its experiment at each point."""
 
+import collections
 import functools
 import inspect
 import itertools
@@ -19,6 +20,8 @@ from jaxecon.runtime.precision import real
 from jaxecon.runtime.staging import Staged, afresh, stage
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+
+_repeatable = collections.deque[str](maxlen=1024)  # the programs that came out the same twice
 
 
 class Grid(NamedTuple):
@@ -76,18 +79,24 @@ def stage_points(experiment: Callable[..., Any], key: Any, grid: Grid) -> list[t
     before, reals = _random_states(generators), grid.reals(grid.points[0])
 
     def trace(fixed: dict[str, Any]) -> tuple[Staged, Any]:
-        first, second = (_stage(functools.partial(experiment, **fixed), key, reals) for _ in range(2))
-        if _random_states(generators) != before:
-            raise InputError(
-                "The experiment draws from numpy.random or random, which would give every replication the same draw. "
-                "Use its key, and draw what should stay fixed beforehand."
-            )
-        if len({digest([own.program.jaxpr, own.constants]).exact for own, _ in (first, second)}) > 1:
-            raise InputError(
-                "The experiment computes something else each time that it is called, as when it draws from a NumPy "
-                "generator, and every replication would get the same draw. All its randomness must come from its key."
-            )
-        return first
+        traced = set()
+        for _ in range(2):
+            function, structure = _stage(functools.partial(experiment, **fixed), key, reals)
+            if _random_states(generators) != before:
+                raise InputError(
+                    "The experiment draws from numpy.random or random, which would give every replication the same "
+                    "draw. Use its key, and draw what should stay fixed beforehand."
+                )
+            if (identity := digest([function.program.jaxpr, function.constants]).exact) in _repeatable:
+                return function, structure
+            if identity in traced:
+                _repeatable.append(identity)
+                return function, structure
+            traced.add(identity)
+        raise InputError(
+            "The experiment computes something else each time that it is called, as when it draws from a NumPy "
+            "generator, and every replication would get the same draw. All its randomness must come from its key."
+        )
 
     with afresh():
         return grid.for_each_shape(trace)

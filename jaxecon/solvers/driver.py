@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxecon.errors import Status
 from jaxecon.numerics.factorizations import square_inverse
@@ -72,7 +73,11 @@ def _verdict(run: Run, step: Step, max_iter: Array | int) -> tuple[Array, Array,
 
 
 def implicit(
-    equations: Callable[..., Array], solution: Array, free: Array, *args: Any, solve: Callable[..., Array] | None = None
+    equations: Callable[..., Array],
+    solution: Array,
+    free: ArrayLike,
+    *args: Any,
+    solve: Callable[..., Array] | None = None,
 ) -> Array:
     """Give a root of `equations(theta, *args)` its derivatives in `args`. Only the `free` coordinates move.
 

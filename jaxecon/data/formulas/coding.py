@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -145,10 +145,8 @@ class FormulaCoding:
         for j in self._touched_by([name]):
             _, _, parts, scale = self.columns[j]
             for part in parts:
-                if (
-                    self.factors[part.factor].levels is None
-                    and (own := slopes_of(part.factor)[part.choice]) is not None
-                ):  # type: ignore[index]
+                numeric = self.factors[part.factor].levels is None
+                if numeric and (own := slopes_of(part.factor)[cast(int, part.choice)]) is not None:
                     found[j] = found.get(j, 0) + multiplied((scale, own, *(read(p) for p in parts if p is not part)))
         return found
 

@@ -79,7 +79,7 @@ class _Coded(NamedTuple):
     def width(self, reduced: bool) -> int:
         return len(self.fields) - reduced
 
-    def columns(self, reduced: bool) -> list[tuple[str, int | tuple[float, ...]]]:
+    def columns(self, reduced: bool) -> Sequence[tuple[str, int | tuple[float, ...]]]:
         text = self.factor.expression.text
         if self.contrasts is None:
             return [(text if field is None else f"{text}[{field}]", j) for j, field in enumerate(self.fields)][reduced:]

@@ -108,8 +108,8 @@ def _run_call(function: Any, args: Any, options: Any, form: Form, inputs: list[A
         return leaf(form, inputs) if isinstance(leaf, functools.partial) and leaf.func is _run_call else leaf
 
     function, args, options = _mapped(resolved, (function, args, options))
-    if form is Form.JAX and getattr(np, getattr(function, "__name__", ""), None) is function:
-        function = getattr(jnp, function.__name__, function)
+    if form is Form.JAX and getattr(np, name := getattr(function, "__name__", ""), None) is function:
+        function = getattr(jnp, name, function)
     return function(*args, **options)
 
 
@@ -144,10 +144,10 @@ class Interpreter:
         except Exception as error:
             hint = " Powers are written **, not ^." * ("^" in text)
             raise InputError(f"The term {text} cannot be evaluated: {str(error).rstrip('.')}.{hint}") from error
-        parts = (
+        parts: Any = (
             result.columns.values()
             if isinstance(result, Basis)
-            else [getattr(result, "column", None) if isinstance(result, Categories) else result]
+            else [result.column if isinstance(result, Categories) else result]
         )
         expression = Expression.of(text, self.recorder.steps, [column.place for column in parts])
         return Recorded(expression, [column.held for column in parts], result)

@@ -75,7 +75,8 @@ def read_formula(
         arguments[name], vectors[name] = coding, multiplied(products[0])
         columns.require_finite(vectors[name], name)
     for name in {"weights", "freq_weights"}.intersection(vectors) if freezer.unfaithful else ():
-        vectors[name] = namespace(freezer.counts)[0].where((freezer.counts == 1).all(), vectors[name], np.nan)
+        xp, counts = namespace(freezer.counts)
+        vectors[name] = xp.where((counts == 1).all(), vectors[name], np.nan)
 
     codings = tuple(coding for coding, _ in designs)
     lone = [f.expression.text for coding in codings for f in coding.factors if len(f.levels or ()) == 1]
@@ -160,7 +161,7 @@ class _Freezer:
             self.unfaithful = True
             return self._attempt(node, text, None)[0]
         found, ignored = self._attempt(node, text, self.counts)
-        if not ignored:
+        if not ignored or self.counts is None:
             return found
         if (total := int(self.counts.sum())) > _MAX_REPEATED_ROWS:
             raise InputError(

@@ -16,7 +16,7 @@ from jaxecon.runtime.derivatives import with_tangents_of
 from jaxecon.runtime.precision import tolerance
 from jaxecon.solvers.driver import implicit
 from jaxecon.solvers.smooth.lbfgs import lbfgs
-from jaxecon.solvers.smooth.newton import Local, Minimum, newton
+from jaxecon.solvers.smooth.newton import Local, Mask, Minimum, newton
 
 _MAX_ITER = {"newton": 200, "bhhh": 1000, "bfgs": 1000, "lm": 10_000}
 _HANDOVER = 1e-5
@@ -63,7 +63,7 @@ class Options:
 def minimize(
     objective: Objective,
     start: Array,
-    free: Array,
+    free: Mask,
     options: Options,
     *,
     convex: bool,
@@ -107,7 +107,7 @@ _APPROACHES: dict[str, Callable[..., tuple[Any, Any]]] = {"bhhh": _by_bhhh, "bfg
 
 
 def attach_derivatives(
-    objective: Callable[..., Objective], theta: Array, value: Array, hessian: Array, keep: Array, *args: Any
+    objective: Callable[..., Objective], theta: Array, value: Array, hessian: Array, keep: Mask, *args: Any
 ) -> tuple[Array, Array, Array]:
     """Return the minimizer, value and inverse Hessian of `objective(*args)`, differentiable in `args`."""
     theta = implicit(lambda theta, *args: objective(*args).first_order(theta)[1], theta, keep, *args)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxecon.errors import Status
@@ -13,6 +14,8 @@ from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import rarely, select
 from jaxecon.runtime.precision import epsilon, tolerance
 from jaxecon.solvers.driver import Run, Step, drive
+
+Mask = Array | np.ndarray  # a concrete one costs no compilation to make
 
 
 class Local(NamedTuple):
@@ -57,7 +60,7 @@ class _State(NamedTuple):
 def newton(
     evaluate: Callable[[Array], Local],
     start: Array,
-    free: Array,
+    free: Mask,
     tol: Array | float,
     max_iter: Array | int,
     *,
