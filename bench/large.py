@@ -18,10 +18,10 @@ def pyfixest(formula, data, vcov, read="coef"):
     return Python("pyfixest", call)
 
 
-def fixest(X, y, vcov, **more):
+def fixest(X, y, vcov, threads="parallel::detectCores()", **more):
     build = "frame <- data.frame(y, X, " + ", ".join([*more, "check.names = TRUE"]) + ")"
     terms = "X" if X.shape[1] == 1 else f"X.[1:{X.shape[1]}]"
-    call = f"se(feols(y ~ {terms}, frame, vcov = {vcov}, nthreads = parallel::detectCores()))"
+    call = f"se(feols(y ~ {terms}, frame, vcov = {vcov}, nthreads = {threads}))"
     return R("fixest", call, {"X": X, "y": y, **more}, setup=build)
 
 
@@ -126,7 +126,7 @@ def dependent(kind):
             je.HAC(30),
             {
                 "statsmodels": statsmodels("HAC", maxlags=30),
-                "fixest": fixest(X, y, "NW(30) ~ t", t=np.arange(len(X))),
+                "fixest": fixest(X, y, "NW(30) ~ t", threads=1, t=np.arange(len(X))),  # on more it drops lags
             },
         ),
     }[kind]

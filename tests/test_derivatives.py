@@ -46,6 +46,12 @@ def test_the_third_derivative_inside_a_scan():
     close(jax.jit(jax.grad(jax.grad(jax.grad(scanned))))(0.0), want, 1e-3)
 
 
+def test_a_gradient_without_jit_in_a_penalty():
+    x = X[:, 0]
+    slope = jax.grad(lambda lam: je.ridge(x, Y, lam=lam, standardize=False).coef[1])(1.0)
+    close(slope, -np.cov(x, Y, bias=True)[0, 1] / (x.var() + 1) ** 2)
+
+
 def test_a_rank_interval_refuses():
     with pytest.raises(je.InputError, match="no derivative"):
         jax.make_jaxpr(jax.grad(lambda t: je.lad(X + t * V, Y).confint(method="rank")[1, 0]))(0.0)

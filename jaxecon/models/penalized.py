@@ -218,7 +218,7 @@ def _fit_path(info: Info, state: PathState, lam: Any, folds: Any) -> Path:
     solved = solve_path(state.problem.checked(lams), state.rows, lams[order], folds)
     xp, solved, back = namespace(solved, xp.argsort(order))
     coefs, status, working, validation = jax.tree.map(lambda leaf: leaf[back], solved)
-    if not is_traced(status):
+    if not is_traced(status, lams):
         _report(np.asarray(status), np.asarray(lams))
     measure = "mean squared error" if state.problem.settings.gaussian else "deviance"
     cv = None if validation is None else CrossValidation(lams, validation[0], validation[1], measure)
