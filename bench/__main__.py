@@ -1,10 +1,12 @@
 """Print jaxecon's speed against each peer, worst ratio first. Words on the command line pick cases by name."""
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 
-from bench import afterwards, large, models, resampling, studies  # noqa: F401  (they register their cases)
+from bench import afterwards, large, models, resampling, scripts, studies  # noqa: F401  (they register their cases)
 from bench.harness import CASES, measure
 
 
@@ -44,8 +46,10 @@ def main(words):
     results = []
     for name in CASES:
         if not words or any(word.lower() in name.lower() for word in words):
-            # A process for each case keeps first calls and memory honest.
-            done = subprocess.run([sys.executable, "-m", "bench", "--one", name], capture_output=True, text=True)
+            # A process and an empty store for each case keep first calls and memory honest.
+            with tempfile.TemporaryDirectory() as folder:
+                command, environment = [sys.executable, "-m", "bench", "--one", name], {"JAXECON_CACHE_DIR": folder}
+                done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
             if done.returncode:
                 print(f"{name} FAILED\n{done.stderr[-1500:]}", file=sys.stderr)
                 continue

@@ -26,7 +26,7 @@ class Python(NamedTuple):
     package: str
     call: Callable
     split: bool = False
-    units: int = 1
+    units: float = 1
 
     def run(self):
         if importlib.util.find_spec(self.package) is None:
@@ -85,6 +85,7 @@ class Workload(NamedTuple):
     rtol: float = 1e-5
     units: int = 1
     design_bytes: int = 0
+    once: bool = False  # it takes too long to repeat
 
 
 def case(name, floor=1.0, goal=None):
@@ -136,9 +137,8 @@ def measure(name):
     """Return one case's figures. Times are for one unit of work."""
     build, floor, goal = CASES[name]
     work = build()
-    first, _ = timed(work.ours)
-    peak = peak_bytes(work.ours)
-    warm, answer = best_time(work.ours)
+    first, answer = timed(work.ours)
+    peak, (warm, answer) = (0, (first, answer)) if work.once else (peak_bytes(work.ours), best_time(work.ours))
     peers, notes = {}, []
     for label, peer in work.peers.items():
         if (result := peer.run()) is None:

@@ -2,10 +2,6 @@
 
 import functools
 import itertools
-import os
-import subprocess
-import sys
-import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +11,10 @@ import jaxecon as je
 from bench.by_hand import batched_logit
 from bench.data import after_se, sm, with_ones
 from bench.harness import Python, R, Workload, case
+from bench.scripts import MROZ
 
 N, BETA = 500, np.array([0.2, 0.5, -0.5, 0.3, -0.3, 0.1])
 R_DRAW = "X <- cbind(1, matrix(rnorm(2500), 500)); index <- drop(X %*% beta)"
-MROZ = "lfp ~ k5 + k618 + age + wc + hc + lwg + inc"
 
 
 def study(fit, reps):
@@ -113,28 +109,6 @@ def _():
         0.1,
         2000,
     )
-
-
-def whole_script(cached):
-    folder = tempfile.TemporaryDirectory()
-
-    def script(code):
-        def run():
-            cache = {"JAX_COMPILATION_CACHE_DIR": folder.name, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-            environment = os.environ | (cache if cached else {})
-            return float(subprocess.check_output([sys.executable, "-c", code], text=True, env=environment).split()[-1])
-
-        return run
-
-    ours = f"import jaxecon as je; fit = je.logit({MROZ!r}, je.datasets.mroz()); print(fit); print(float(fit.loglik))"
-    peer = f"""import pandas as pd, statsmodels.formula.api as smf
-d = pd.read_csv({je.datasets.__path__[0] + "/mroz.csv"!r})
-fit = smf.logit({MROZ!r}, d.assign(lfp=1 * (d.lfp == "yes"))).fit(disp=0); print(fit.summary()); print(fit.llf)"""
-    return Workload(script(ours), {"statsmodels": Python("statsmodels", script(peer))})
-
-
-case("A script that fits and prints the Mroz logit", 0.4, 0.7)(functools.partial(whole_script, False))
-case("The same script with JAX's persistent cache", 0.4, 0.7)(functools.partial(whole_script, True))
 
 
 @case("The Mroz logit by formula, on a subset of a new length", 0.7, 2)

@@ -33,7 +33,8 @@ def test_rare_routes_within_jit_and_vmap():
     close(study.draws, abs(jax.vmap(jax.vmap(je.random.normal))(keys)), 1e-13)
 
 
-def test_a_route_that_no_replication_needs_is_never_compiled():
+def test_a_route_that_no_replication_needs_is_never_compiled(monkeypatch):
+    monkeypatch.setenv("JAXECON_CACHE_DIR", "off")
     compiled = []
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, _, fun_name="", **__: compiled.append("backend_compile" in event and "_chunk" in fun_name)

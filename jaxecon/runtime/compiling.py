@@ -15,6 +15,7 @@ import jax
 
 from jaxecon.errors import warn
 from jaxecon.runtime import platform
+from jaxecon.runtime.dispatch import StoredJit
 
 T = TypeVar("T")
 _LIMIT = Path("/proc/sys/vm/max_map_count")
@@ -41,16 +42,16 @@ def compiled(*static: str, options: dict[str, Any] | None = None) -> Callable[[C
             with full_precision():
                 return function(*args, **kwargs)
 
-        jitted: Any = jax.jit(precise, static_argnames=static, compiler_options=options)
+        jitted = StoredJit(precise, static, options)
         _functions.append(jitted.clear_cache)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> T:
             if trace_epoch.value is None and not platform.has_accelerator():
-                return jitted(*args, **kwargs)
+                return jitted(args, kwargs)
             chosen = platform.current(args, kwargs) if platform.has_accelerator() else platform.chosen.value
             with trace_epoch(None), platform.chosen(chosen):
-                return jitted(*args, **kwargs)
+                return jitted(args, kwargs)
 
         return call
 

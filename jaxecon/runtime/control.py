@@ -17,10 +17,9 @@ from jax.interpreters import batching, mlir
 
 from jaxecon.runtime import platform
 from jaxecon.runtime.compiling import compiled
+from jaxecon.runtime.steps import BOUNDED_LOOP, RARE_LOOP
 
 T = TypeVar("T")
-# The names that our loops give their tests, for `routes` to find. Both kinds stop on any input.
-BOUNDED_LOOP, RARE_LOOP = "jaxecon.bounded_loop", "jaxecon.rare_loop"
 
 
 @functools.cache

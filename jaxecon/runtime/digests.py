@@ -1,8 +1,10 @@
 """Identify a traced program by its steps, in a way that is the same in every process."""
 
 import enum
+import functools
 import hashlib
 import os
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -87,6 +89,7 @@ class _Digester:
 
         lines = [" ".join(map(name, [*jaxpr.constvars, *jaxpr.invars]))]
         for step in jaxpr.eqns:
+            self.callbacks += [step.primitive] * _is_foreign(step.primitive)
             settings = {"call": step.params["call_jaxpr"]} if step.primitive.name in _RULED else step.params
             # A generator of random bits is a tuple of functions, and its name says which.
             parts = [f"{key}={self.text(v.name if key == 'impl' else v)}" for key, v in sorted(settings.items())]
@@ -118,3 +121,15 @@ def own_rules(jaxpr: Any) -> Iterator[Any]:
             rule = getattr(getattr(step.params.get("jvp_jaxpr_fun"), "debug_info", None), "func_filename", None) or ""
             if not (source.startswith(_FIXED_RULES) and rule.startswith(os.path.dirname(jax.__file__))):
                 yield step
+
+
+@functools.lru_cache(maxsize=1)
+def _primitives_in_libraries(_modules: int) -> frozenset[Any]:
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(("jax.", "jaxecon."))]
+    return frozenset(v for module in modules for v in list(vars(module).values()) if isinstance(v, core.Primitive))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_foreign(primitive: Any) -> bool:
+    """Say whether a primitive is neither JAX's nor ours, so that its name does not identify it."""
+    return primitive not in _primitives_in_libraries(len(sys.modules))

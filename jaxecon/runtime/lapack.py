@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 
 from jaxecon.runtime import steps
@@ -24,6 +25,12 @@ def one_by_one(function: Callable[..., Any], batch: tuple[int, ...], *operands: 
         return function(*operands)
     flat = [operand.reshape(math.prod(batch), *operand.shape[len(batch) :]) for operand in operands]
     return jax.tree.map(lambda out: out.reshape(*batch, *out.shape[1:]), lax.map(lambda one: function(*one), flat))
+
+
+@functools.cache
+def load_lapack() -> None:
+    """Have jaxlib find LAPACK's routines, as it does only when it lowers one. Stored code would crash without them."""
+    jax.jit(lax.linalg.cholesky).trace(np.eye(1, dtype=np.float32)).lower(lowering_platforms=("cpu",))
 
 
 def calls_lapack(jaxpr: Any) -> bool:

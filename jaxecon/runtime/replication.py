@@ -6,8 +6,9 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -15,17 +16,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxecon.errors import PACKAGE
 from jaxecon.runtime import platform
+from jaxecon.runtime.collector import without_collecting
 from jaxecon.runtime.compiling import jax_settings, make_room_to_compile, program_cache
-from jaxecon.runtime.lapack import calls_lapack, one_factorization_at_a_time
+from jaxecon.runtime.digests import hashed
+from jaxecon.runtime.lapack import calls_lapack, load_lapack, one_factorization_at_a_time
 from jaxecon.runtime.routes import routes
 from jaxecon.runtime.staging import Program, Staged
 from jaxecon.runtime.steps import every_step, variables
+from jaxecon.runtime.store import compiler, load
 from jaxecon.runtime.threads import ONE_CORE_EACH, one_blas_thread
+from jaxecon.version import __version__
 
 _CHUNK_BYTES = 2**22
 _CHUNK_SECONDS = 0.05  # long enough to hide dispatch, short enough to stop promptly
 
+# What turns a traced program into code, as it is when this process loads it.
+_LOWERING_CODE = hashed(
+    __version__,
+    *(path.read_bytes() for part in ("runtime", "numerics") for path in sorted(Path(PACKAGE, part).glob("*.py"))),
+)
+_ahead = ThreadPoolExecutor(1, "jaxecon-compiler")
 Deliver = Callable[[range, list[np.ndarray]], None]
 
 
@@ -71,24 +83,25 @@ def _chunk(function: Staged, seed_key: Array, arguments: Any, indices: Array, ba
 
 
 @program_cache
-def _compiler(structure: Any, shapes: tuple[Any, ...], device: Any, _settings: str) -> Callable[[], Any]:
-    """Lower here, under the caller's JAX settings; return the slow step that remains, for any thread to run."""
+def _compiler(structure: Any, shapes: tuple[Any, ...], device: Any, settings: str) -> Callable[[], Any]:
     sharding = jax.device_put(0, device).sharding
     inputs = structure.unflatten([jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape, dtype in shapes])
-    options = ONE_CORE_EACH if device.platform == "cpu" else {}
+    program, on_cpu, identity = inputs[0].program, device.platform == "cpu", None
+    options = ONE_CORE_EACH if on_cpu else {}
     make_room_to_compile()
+    if on_cpu and not program.callbacks:  # its digest spares lowering it
+        identity = hashed(program.digest, repr(shapes), _LOWERING_CODE, settings)
+        trees = jax.tree.structure((inputs, {})), jax.tree.structure([0] * len(program.jaxpr.outvars))
+        if (found := load(identity, trees, options, device)) is not None:
+            load_lapack()
+            return lambda: found
     # A fresh function, so that JAX keeps no trace of it once this cache lets it go.
     chunk: Callable[..., Any] = functools.partial(_chunk)
-    if device.platform == "cpu" and calls_lapack(inputs[0].program.jaxpr):
+    if on_cpu and calls_lapack(program.jaxpr):
         chunk = one_factorization_at_a_time(chunk)
-    lowered = jax.jit(chunk, compiler_options=options).lower(*inputs)
-    compiled, lock = functools.cache(lowered.compile), threading.Lock()
-
-    def compile_once() -> Any:
-        with lock:
-            return compiled()
-
-    return compile_once
+    with without_collecting():
+        traced = jax.jit(chunk, keep_unused=True, compiler_options=options).trace(*inputs)
+        return compiler(traced, options, device, identity)
 
 
 class _Runner(NamedTuple):
@@ -125,6 +138,12 @@ class _Queue:
         self._left, self._threads = sum(map(len, spans)), threads
         self._lock = threading.Lock()
         self._closed = False
+        self.compiling: list[None] = []  # an entry for each thread that waits for code
+
+    def wait_for(self, runner: _Runner) -> None:
+        self.compiling.append(None)
+        runner.compile()
+        self.compiling.pop()
 
     def take(self, batches: int, size: int) -> range:
         """Return up to so many batches, but no more than a thread's share of what is left."""
@@ -148,7 +167,7 @@ class _Queue:
 
 def _work(queue: _Queue, usual: _Runner, complete: _Runner | None, deliver: Deliver) -> bool:
     """Run spans until none is left. Stop early, and say so, if one needs the `complete` route and there is none."""
-    usual.compile()
+    queue.wait_for(usual)
     batches = 1
     while span := queue.take(batches, usual.size):
         began, indices = time.perf_counter(), np.arange(span.start, span.stop)
@@ -157,6 +176,7 @@ def _work(queue: _Queue, usual: _Runner, complete: _Runner | None, deliver: Deli
             if complete is None:
                 queue.put_back(span)
                 return True
+            queue.wait_for(complete)
             for value, exact in zip(values, complete(indices[unusual]), strict=True):
                 value[unusual] = exact
         pace = _CHUNK_SECONDS / (time.perf_counter() - began)
@@ -165,42 +185,47 @@ def _work(queue: _Queue, usual: _Runner, complete: _Runner | None, deliver: Deli
     return False
 
 
-def replicate(
-    function: Staged, seed_key: Array, arguments: Any, spans: Sequence[range], batch_size: int | None, deliver: Deliver
-) -> Iterator[None]:
-    """Run `function(key, arguments)` for the replications in `spans`, calling `deliver` from worker threads.
+class Job:
+    """Replications of `function(key, arguments)`, so many in all."""
 
-    It yields several times a second, so that the caller's thread stays free for progress and for Ctrl-C.
-    """
-    devices, both, reps = (
-        jax.local_devices(backend=platform.device_of(function, arguments).platform),
-        routes(function),
-        sum(map(len, spans)),
-    )
-    share = -(-reps // len(devices))
-    sizes = [min(batch_size or 0, reps) or default_batch_size(route.program, devices[0], share) for route in both]
-    threads = platform.of_device(devices[0]).threads(len(devices))
-    queue, pool = _Queue(spans, threads), ThreadPoolExecutor(threads, "jaxecon")
+    def __init__(self, function: Staged, seed_key: Array, arguments: Any, reps: int, batch_size: int | None) -> None:
+        self._function, self._inputs, self._reps, self._batch_size = function, (seed_key, arguments), reps, batch_size
+        self._devices = jax.local_devices(backend=platform.device_of(function, arguments).platform)
 
-    @functools.cache
-    def runner(route: int, device: Any) -> _Runner:
-        return _Runner.of(both[route], seed_key, arguments, sizes[route], device)
+    def _runner(self, route: Staged, device: Any) -> _Runner:
+        share = -(-self._reps // len(self._devices))
+        size = min(self._batch_size or 0, self._reps) or default_batch_size(route.program, device, share)
+        return _Runner.of(route, *self._inputs, size, device)
 
-    def start(device: Any, complete: bool) -> Any:
-        return pool.submit(_work, queue, runner(0, device), runner(1, device) if complete else None, deliver)
+    def compile_ahead(self) -> None:
+        """Start compiling the usual route in the background. If that fails, it fails again when it is needed."""
+        _ahead.submit(self._runner(routes(self._function).usual, self._devices[0]).compile)
 
-    try:
-        with one_blas_thread() if threads > 1 else contextlib.nullcontext():
-            running = {start(device, False): device for device in itertools.islice(itertools.cycle(devices), threads)}
-            while running:
-                for future in wait(running, 0.1, FIRST_COMPLETED)[0]:
-                    device = running.pop(future)
-                    if future.result():
-                        running[start(device, True)] = device
-                yield
-    finally:
-        queue.close()
-        pool.shutdown(wait=False)
+    def run(self, spans: Sequence[range], deliver: Deliver) -> Generator[bool, None, None]:
+        """Run the replications in `spans`, calling `deliver` from worker threads.
+
+        Several times a second it yields whether it is compiling, which keeps the caller free for progress and Ctrl-C.
+        """
+        both, threads = routes(self._function), platform.of_device(self._devices[0]).threads(len(self._devices))
+        queue, pool = _Queue(spans, threads), ThreadPoolExecutor(threads, "jaxecon")
+        runner = functools.cache(lambda route, device: self._runner(both[route], device))
+
+        def start(device: Any, complete: bool) -> Any:
+            return pool.submit(_work, queue, runner(0, device), runner(1, device) if complete else None, deliver)
+
+        try:
+            with one_blas_thread() if threads > 1 else contextlib.nullcontext():
+                devices = itertools.islice(itertools.cycle(self._devices), threads)
+                running = {start(device, False): device for device in devices}
+                while running:
+                    for future in wait(running, 0.1, FIRST_COMPLETED)[0]:
+                        device = running.pop(future)
+                        if future.result():
+                            running[start(device, True)] = device
+                    yield bool(queue.compiling)
+        finally:
+            queue.close()
+            pool.shutdown(wait=False)
 
 
 def allocate(function: Staged, reps: int) -> list[np.ndarray]:
@@ -217,6 +242,6 @@ def store(results: list[np.ndarray], span: range, values: list[np.ndarray]) -> N
 def collect(function: Staged, seed_key: Array, arguments: Any, reps: int) -> list[np.ndarray]:
     """Return the outputs of the first `reps` replications."""
     results = allocate(function, reps)
-    for _ in replicate(function, seed_key, arguments, [range(reps)], None, functools.partial(store, results)):
+    for _ in Job(function, seed_key, arguments, reps, None).run([range(reps)], functools.partial(store, results)):
         pass
     return results

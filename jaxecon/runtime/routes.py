@@ -16,9 +16,8 @@ from jax.extend import core
 
 from jaxecon.runtime import steps
 from jaxecon.runtime.compiling import program_cache
-from jaxecon.runtime.control import BOUNDED_LOOP, RARE_LOOP
 from jaxecon.runtime.derivatives import is_rule
-from jaxecon.runtime.staging import Program, Staged, stage
+from jaxecon.runtime.staging import Program, Staged, restage
 
 
 class Routes(NamedTuple):
@@ -45,7 +44,7 @@ def _routes(program: Program) -> Routes:
 
 def _restaged(evaluate: Callable[..., list[Any]], program: Program) -> Staged:
     jaxpr = program.jaxpr
-    staged = stage(lambda *values: evaluate(jaxpr, values), *map(steps.example, jaxpr.invars))[0]
+    staged = restage(lambda *values: evaluate(jaxpr, values), jaxpr)
     return Staged(staged.constants, dataclasses.replace(staged.program, jaxpr=steps.pruned(staged.program.jaxpr)))
 
 
@@ -70,23 +69,15 @@ def _inlined(jaxpr: Any, values: Sequence[Any]) -> list[Any]:
     return _evaluate(jaxpr, values, lambda step: steps.called_by(step) is not None or is_rule(step), enter)
 
 
-def _kind_of_loop(step: Any) -> str | None:
-    """Return the name that one of our loops gave its test, "" for another's loop, and None for any other step."""
-    if step.primitive.name != "while":
-        return None
-    marks = (inner.params["name"] for inner in step.params["cond_jaxpr"].jaxpr.eqns if inner.primitive.name == "name")
-    return next((mark for mark in marks if mark in (BOUNDED_LOOP, RARE_LOOP)), "")
-
-
 def _needs_true_values(step: Any) -> bool:
     """Say whether a step holds a callback, or a loop that may not end on values that no replication has."""
-    return any("callback" in s.primitive.name or _kind_of_loop(s) == "" for s in steps.every_step(step))
+    return any("callback" in s.primitive.name or steps.kind_of_loop(s) == "" for s in steps.every_step(step))
 
 
 def _without_rare_loops(jaxpr: Any, values: Sequence[Any]) -> list[Any]:
     # Once a needed loop is skipped the values after it are wrong.
     safe = itertools.takewhile(lambda step: not (step.effects or _needs_true_values(step)), reversed(jaxpr.eqns))
-    rare = {id(step) for step in safe if _kind_of_loop(step) == RARE_LOOP}
+    rare = {id(step) for step in safe if steps.kind_of_loop(step) == steps.RARE_LOOP}
     needed = [jnp.asarray(False)]
 
     def skip(step: Any, inputs: list[Any]) -> list[Any]:

@@ -11,13 +11,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from jaxecon.runtime import steps
+from jaxecon.runtime.collector import without_collecting
 from jaxecon.runtime.compiling import trace_epoch
 from jaxecon.runtime.control import pvary
 from jaxecon.runtime.derivatives import by_reverse_mode
 from jaxecon.runtime.digests import digest, own_rules
+from jaxecon.runtime.privacy import PRIVATE, holds_numbers, with_literals_as_inputs
 
 _ORDERS = 5  # a sandwich takes two derivatives of a loss, and a user may take three more of the sandwich
 _epochs = itertools.count()
@@ -57,15 +60,37 @@ def stage(function: Callable[..., Any], *examples: Any) -> tuple[Staged, Any]:
 
     The program is for evaluating only, since its identity leaves out any custom derivative rules.
     """
+    jaxpr, constants, shapes = _traced(function, examples)
+    if holds_numbers(jaxpr):
+        marked = functools.partial(_marked, jaxpr)
+        jaxpr, more, _ = _traced(marked, tuple(map(steps.example, jaxpr.invars)))
+        constants = more + constants
+    jaxpr, literals = with_literals_as_inputs(jaxpr)
+    return Staged(literals + constants, _identified(jaxpr)), shapes
+
+
+def restage(evaluate: Callable[..., Any], jaxpr: Any) -> Staged:
+    """Stage another way to evaluate a staged program."""
+    other, constants, _ = _traced(evaluate, tuple(map(steps.example, jaxpr.invars)))
+    return Staged(constants, _identified(other))
+
+
+@without_collecting()
+def _traced(function: Callable[..., Any], examples: tuple[Any, ...]) -> tuple[Any, list[Any], Any]:
+    """Return steps that take their constants first, because a cache that held those would keep users' data alive."""
     traced, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
-    constants = list(traced.consts)
-    # Only the steps are kept: a cache that held the constants would keep users' data alive.
-    jaxpr = traced.jaxpr
-    inputs = [*jaxpr.constvars, *jaxpr.invars]
-    debug_info = jaxpr.debug_info._replace(arg_names=None)
-    bare = core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info)
-    found = digest(bare)
-    return Staged(constants, Program(bare, found.exact, found.callbacks)), shapes
+    jaxpr, debug_info = traced.jaxpr, traced.jaxpr.debug_info._replace(arg_names=None)
+    bare = core.Jaxpr([], [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info)
+    return bare, list(traced.consts), shapes
+
+
+def _marked(jaxpr: Any, *values: Any) -> list[Any]:
+    return checkpoint_name(jax.core.eval_jaxpr(jaxpr, [], *values), PRIVATE)
+
+
+def _identified(jaxpr: Any) -> Program:
+    found = digest(jaxpr)
+    return Program(jaxpr, found.exact, found.callbacks)
 
 
 def afresh() -> Any:

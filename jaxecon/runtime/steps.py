@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jax.extend import core
 
+# The names that our loops give their tests. Both kinds stop on any input.
+BOUNDED_LOOP, RARE_LOOP = "jaxecon.bounded_loop", "jaxecon.rare_loop"
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
@@ -56,6 +58,14 @@ def example(atom: Any) -> jax.ShapeDtypeStruct:
 def called_by(step: Any) -> Any:
     """Return the program that a step merely calls, or None."""
     return step.params[_CALLS[step.primitive.name]] if step.primitive.name in _CALLS else None
+
+
+def kind_of_loop(step: Any) -> str | None:
+    """Return the name that one of our loops gave its test, "" for another's loop, and None for any other step."""
+    if step.primitive.name != "while":
+        return None
+    marks = (inner.params["name"] for inner in step.params["cond_jaxpr"].jaxpr.eqns if inner.primitive.name == "name")
+    return next((mark for mark in marks if mark in (BOUNDED_LOOP, RARE_LOOP)), "")
 
 
 def pruned(jaxpr: Any) -> Any:

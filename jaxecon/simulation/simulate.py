@@ -3,10 +3,11 @@
 import collections
 import contextlib
 import functools
+import itertools
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ import psutil
 from jaxecon.errors import InputError, whole_number
 from jaxecon.random import read_key
 from jaxecon.runtime.closures import source_hash
-from jaxecon.runtime.replication import Deliver, allocate, replicate, store
+from jaxecon.runtime.replication import Deliver, Job, allocate, store
 from jaxecon.runtime.staging import Staged
 from jaxecon.simulation import processes
 from jaxecon.simulation.checkpoint import Refusal, Resumption, origins_of, resume
@@ -85,10 +86,20 @@ def _finish(runs: list["_Run"], progress: bool | None) -> None:
             for path in (path for run in runs for path in run.written):
                 path.unlink()
             raise
-        for run in runs:
-            run.complete(share & ~run.done & ~run.unproven, advance)
+        for run, following in _with_the_next_program([run for run in runs if (share & run.missing()).any()]):
+            for ahead in (run, following) if following else ():
+                advance(0, True)
+                ahead.job.compile_ahead()
+            run.complete(share & run.missing(), advance)
     for run in runs:
         processes.exchange(run.results)
+
+
+def _with_the_next_program(runs: list["_Run"]) -> Iterator[tuple["_Run", "_Run | None"]]:
+    """Pair the first run of each program with that of the next, which can compile meanwhile."""
+    firsts = list({run.program: run for run in reversed(runs)}.values())
+    following = dict(itertools.pairwise(sorted(firsts, key=runs.index)))
+    return ((run, following.get(run)) for run in runs)
 
 
 class _Run:
@@ -103,7 +114,7 @@ class _Run:
         reps: int,
         held: Resumption | None,
     ) -> None:
-        self.start = functools.partial(replicate, function, seed_key, arguments, batch_size=batch_size)
+        self.job, self.program = Job(function, seed_key, arguments, reps, batch_size), function.program
         self.held, self.written = held, list[Path]()
         self.done = self.unproven = np.zeros(reps, bool)
         self.stored, found = ([], self.done) if held is None else held.stored.read(reps)
@@ -112,10 +123,13 @@ class _Run:
         else:
             self.results, self.done = self.stored, found
 
+    def missing(self) -> np.ndarray:
+        return ~self.done & ~self.unproven
+
     def _replicate(self, wanted: np.ndarray, deliver: Deliver) -> Any:
         edges = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).tolist()
         spans = [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
-        return contextlib.closing(self.start(spans, deliver=deliver))
+        return contextlib.closing(self.job.run(spans, deliver))
 
     def compare(self, span: range, values: list[np.ndarray]) -> None:
         assert self.held is not None
@@ -128,7 +142,7 @@ class _Run:
             with self._replicate(stored & (np.cumsum(stored) <= _REPLAYED), self.compare) as running:
                 collections.deque(running, 0)
 
-    def complete(self, wanted: np.ndarray, advance: Callable[[int], Any], check: Deliver | None = None) -> None:
+    def complete(self, wanted: np.ndarray, advance: Callable[[int, bool], Any], check: Deliver | None = None) -> None:
         """Run the wanted replications, saving them every few seconds and however the run ends."""
         arrived: collections.deque[range] = collections.deque()
         unsaved: list[range] = []
@@ -149,10 +163,10 @@ class _Run:
         began = saved_at = time.monotonic()
         try:
             with self._replicate(wanted, deliver) as running:
-                for _ in running:
-                    while arrived:
-                        unsaved.append(arrived.popleft())
-                        advance(len(unsaved[-1]))
+                for compiling in running:
+                    spans = [arrived.popleft() for _ in range(len(arrived))]
+                    unsaved.extend(spans)
+                    advance(sum(map(len, spans)), compiling)
                     # The interval grows with the run, which keeps a night's work to some hundreds of files.
                     if (now := time.monotonic()) - saved_at > min(max(1, (now - began) / 20), 120):
                         save()
@@ -173,11 +187,19 @@ def _check_room(functions: list[Staged], reps: int) -> None:
 
 @contextlib.contextmanager
 def _progress_bar(total: int, wanted: bool | None) -> Any:
-    """Yield a function that adds to the count shown: by default only on a long run that someone is watching."""
+    """Yield a function of the replications done and of whether code is compiling.
+
+    By default there is a bar only on a long run that someone is watching.
+    """
     if wanted is False or (wanted is None and not (sys.stderr.isatty() or "ipykernel" in sys.modules)):
-        yield lambda count: None
+        yield lambda count, compiling: None
         return
     from tqdm.auto import tqdm
 
-    with tqdm(total=total, unit=" reps", unit_scale=True, delay=0 if wanted else 2) as bar:
-        yield bar.update
+    with tqdm(total=total, unit=" reps", unit_scale=True, delay=0 if wanted else 2, miniters=0) as bar:
+
+        def advance(count: int, compiling: bool) -> None:
+            bar.set_postfix_str("compiling" * compiling, refresh=False)
+            bar.update(count)
+
+        yield advance
