@@ -71,7 +71,9 @@ from jaxecon.runtime.staging import stage
 def experiment(key):
     x, y = je.random.normal(key, (2, 30))
     return je.logit(x, y > 0), je.lasso(x, y, lam=0.1), je.lad(x, y)
-print(stage(experiment, jax.random.key(0))[0].program.digest)
+program = stage(experiment, jax.random.key(0))[0].program
+assert not program.callbacks
+print(program.digest)
 """
     first, second = (output(code, PYTHONHASHSEED=seed) for seed in "12")
     assert first == second and "local" not in first

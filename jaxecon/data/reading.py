@@ -12,6 +12,7 @@ from jaxecon.data.matrix import Regressors, read_matrix
 from jaxecon.data.sample import PerRow, Sample, check_vectors, read_vectors
 from jaxecon.errors import InputError
 from jaxecon.rows.layout import Layout, check_size
+from jaxecon.runtime.collector import without_collecting
 from jaxecon.runtime.control import is_traced
 
 
@@ -41,7 +42,8 @@ def read_sample(
         )
     given = {name: argument for name, argument in per_row.items() if argument.value is not None}
     if isinstance(first, str):
-        from jaxecon.data.formulas.reading import read_formula
+        with without_collecting():
+            from jaxecon.data.formulas.reading import read_formula
 
         sample, regressors = read_formula(first, second, given, bool(intercept), also, wide, unbounded)
     else:

@@ -1,4 +1,4 @@
-"""Spare tracing from Python's garbage collector."""
+"""Spare importing and tracing from Python's garbage collector."""
 
 import contextlib
 import gc
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
-    """Tracing makes millions of objects that live on, and searching them for cycles takes a fifth of its time."""
+    """Both make millions of objects that live on, and searching those for cycles takes a fifth of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

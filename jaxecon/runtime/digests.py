@@ -15,6 +15,7 @@ from jax.extend import core
 
 from jaxecon.runtime import steps
 
+_DESCRIBED = ("jax._src.mesh", "jax._src.numpy")  # whose objects can be called, but are told by their repr
 _RULED = ("custom_jvp_call", "custom_vjp_call")
 # Where JAX's special functions live, whose rules are fixed and close over nothing of the user's.
 _FIXED_RULES = tuple(
@@ -32,6 +33,9 @@ class Digest(NamedTuple):
 
 
 _known: weakref.WeakKeyDictionary[Any, Digest] = weakref.WeakKeyDictionary()
+
+
+_shown = functools.lru_cache(maxsize=1024)(str)
 
 
 def hashed(*parts: str | bytes) -> str:
@@ -62,7 +66,8 @@ class _Digester:
             return repr(value)
         if isinstance(value, float) or (hasattr(value, "shape") and hasattr(value, "__array__")):
             return self._array(value)
-        if callable(value) or " at 0x" in (text := repr(value)):
+        is_code = callable(value) and not type(value).__module__.startswith(_DESCRIBED)
+        if is_code or " at 0x" in (text := repr(value)):
             self.callbacks.append(value)
             return "callback"
         return text
@@ -84,8 +89,8 @@ class _Digester:
 
         def name(atom: Any) -> str:
             if isinstance(atom, core.Literal):
-                return self.text(atom.val) + str(atom.aval)
-            return numbers.setdefault(atom, f"{len(numbers)}:{atom.aval}")
+                return self.text(atom.val) + _shown(atom.aval)
+            return numbers.setdefault(atom, f"{len(numbers)}:{_shown(atom.aval)}")
 
         lines = [" ".join(map(name, [*jaxpr.constvars, *jaxpr.invars]))]
         for step in jaxpr.eqns:
