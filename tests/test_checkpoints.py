@@ -144,6 +144,19 @@ def test_rounding_and_addresses_do_not_make_another_study(tmp_path):
     assert je.load_study(tmp_path).reps == 9
 
 
+def test_a_round_number_and_the_store_of_code_do_not_make_another_study(tmp_path, monkeypatch):
+    fixed = np.cos(np.arange(20))
+
+    def experiment(scale, key):
+        y = scale * je.random.normal(key, (20,))
+        return je.ols(fixed, y).coef, je.mestimate(lambda b, y: (y - scale * b) ** 2, 0.0, y).coef
+
+    je.simulate(functools.partial(experiment, 0.5), 3, checkpoint=tmp_path)
+    monkeypatch.setenv("JAXECON_CACHE_DIR", "off")
+    je.simulate(functools.partial(experiment, 0.5 + 2e-16), 5, checkpoint=tmp_path)
+    assert je.load_study(tmp_path).reps == 5
+
+
 def test_of_two_studies_started_together_one_gets_the_folder(tmp_path):
     def run(folder, scale):
         try:

@@ -30,9 +30,9 @@ from jaxecon.rows.layout import bucket
 from jaxecon.runtime import platform
 from jaxecon.runtime.compiling import compiled, program_cache
 from jaxecon.runtime.control import is_traced, namespace
+from jaxecon.runtime.dispatch import inside_a_trace
 from jaxecon.runtime.replication import collect, replication_key
 from jaxecon.runtime.staging import Staged, stage
-from jaxecon.runtime.threads import inside_a_trace
 
 MAX_REPS = 10**7
 _BATCH_ENTRIES = 2**15  # rows times draws that are refitted together under a transformation

@@ -21,8 +21,9 @@ from jaxecon.runtime import platform
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import is_traced, rarely, unvmap_any
 from jaxecon.runtime.derivatives import frozen, with_tangents_of
+from jaxecon.runtime.dispatch import inside_a_trace
 from jaxecon.runtime.precision import tolerance
-from jaxecon.runtime.threads import inside_a_trace, map_on_cores
+from jaxecon.runtime.threads import map_on_cores
 from jaxecon.solvers.l1.ridge import Pencil
 
 _BATCHED_FOLD_ENTRIES = 2**18

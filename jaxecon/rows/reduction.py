@@ -18,7 +18,8 @@ from jaxecon.rows.blocks import Blocked, first_block
 from jaxecon.runtime import platform
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import is_traced, pvary
-from jaxecon.runtime.threads import ONE_CORE_EACH, Threads, inside_a_trace
+from jaxecon.runtime.dispatch import inside_a_trace
+from jaxecon.runtime.threads import ONE_CORE_EACH, Threads
 
 T = TypeVar("T")
 _BLOCKS_PER_THREAD = 24  # fewer take less time than handing them over

@@ -7,12 +7,14 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
+from jaxecon.errors import PACKAGE
 from jaxecon.runtime import steps
 
 _DESCRIBED = ("jax._src.mesh", "jax._src.numpy")  # whose objects can be called, but are told by their repr
@@ -138,3 +140,9 @@ def _primitives_in_libraries(_modules: int) -> frozenset[Any]:
 def _is_foreign(primitive: Any) -> bool:
     """Say whether a primitive is neither JAX's nor ours, so that its name does not identify it."""
     return primitive not in _primitives_in_libraries(len(sys.modules))
+
+
+@functools.cache
+def package_hash(*patterns: str) -> str:
+    """Hash some of this package's source files, which may change while its version does not."""
+    return hashed(*(path.read_text("utf-8") for pattern in patterns for path in sorted(Path(PACKAGE).glob(pattern))))

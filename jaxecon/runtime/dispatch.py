@@ -7,11 +7,19 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from jaxecon.runtime import platform, store
 from jaxecon.runtime.collector import without_collecting
 
 _contexts = itertools.count()
+with jax.core.eval_context():
+    _OUTSIDE = core.get_opaque_trace_state()
+
+
+def inside_a_trace() -> bool:
+    """Say whether a JAX transformation is under way, which may stage even operations on concrete values."""
+    return core.get_opaque_trace_state() != _OUTSIDE
 
 
 @jax.jit
@@ -48,14 +56,14 @@ class StoredJit:
         self._for_the_store.clear_cache()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if kwargs or not store.is_in_use():
+        if kwargs or inside_a_trace() or not store.is_in_use():
             return self._jitted(*args, **kwargs)
         arrays = [value for j, value in enumerate(args) if j not in self._places] if self._places else args
         leaves, structure = jax.tree_util.tree_flatten(arrays)
         types = tuple(map(_type_of, leaves))
-        if None in types or isinstance(context := _context(), jax.core.Tracer) or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        if None in types or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self._jitted(*args)
-        key = (context.item(), structure, types, *(args[j] for j in self._places if j < len(args)))
+        key = (_context().item(), structure, types, *(args[j] for j in self._places if j < len(args)))
         if (compile := self._compilers.get(key)) is None:
             with without_collecting():
                 compile = store.compiler(self._for_the_store.trace(*args), self._options, platform.device_of())

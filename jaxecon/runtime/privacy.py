@@ -12,29 +12,36 @@ from jaxecon.errors import PACKAGE
 from jaxecon.runtime import steps
 
 PRIVATE = "jaxecon.private"  # the name that such a program gives its results
-_LIBRARIES = (PACKAGE, os.path.dirname(jax.__file__) + os.sep)
+_LIBRARIES = (PACKAGE, os.path.join(os.path.dirname(jax.__file__), "_src", ""))
 
 
-def _may_be_data(atom: Any) -> bool:
-    """Say whether this is a literal other than the round numbers that code is made of, and compiles better with."""
-    if not isinstance(atom, core.Literal):
+def _may_be_data(atom: Any, spare_round: bool) -> bool:
+    """Say whether this is a literal number. Code is made of small round ones, and compiles better with them."""
+    if steps.variables([atom]) or not jax.dtypes.issubdtype(atom.aval.dtype, np.number):
         return False
     value = np.asarray(atom.val)
-    return value.ndim > 0 or bool(np.isfinite(value) and (abs(value) > 4096 or np.real(64.0 * value) % 1 != 0))
+    if value.ndim or not np.isfinite(value):
+        return value.ndim > 0
+    is_round = abs(value) <= 4096 and np.real(64.0 * value) % 1 == 0
+    return not (is_round and (spare_round or value.dtype.kind in "iu"))
 
 
-def with_literals_as_inputs(jaxpr: Any) -> tuple[Any, list[Any]]:
+def with_literals_as_inputs(jaxpr: Any, spare_round: bool) -> tuple[Any, list[Any]]:
     """Return a program that takes its outermost steps' literals first, and their values."""
     inputs, values = [], []
 
-    def named(atom: Any) -> Any:
-        if not _may_be_data(atom):
+    def named(atom: Any, spare: bool = spare_round) -> Any:
+        if not _may_be_data(atom, spare):
             return atom
         inputs.append(core.Var(atom.aval))
         values.append(np.asarray(atom.val, atom.aval.dtype))
         return inputs[-1]
 
-    found = [step.replace(invars=list(map(named, step.invars))) for step in jaxpr.eqns]
+    # A power is far slower if its exponent is not known.
+    found = [
+        step.replace(invars=[named(atom, spare_round or step.primitive.name == "pow") for atom in step.invars])
+        for step in jaxpr.eqns
+    ]
     outputs = list(map(named, jaxpr.outvars))
     return jaxpr.replace(invars=[*inputs, *jaxpr.invars], outvars=outputs, eqns=found), values
 
@@ -58,7 +65,7 @@ def holds_numbers(jaxpr: Any) -> bool:
     for part in (part for step in jaxpr.eqns if not _is_librarys(step) for part in _programs_in(step)):
         inner = getattr(part, "jaxpr", part)
         atoms = [*inner.outvars, *(atom for step in inner.eqns for atom in step.invars)]
-        if len(getattr(part, "consts", ())) or any(map(_may_be_data, atoms)) or holds_numbers(inner):
+        if len(getattr(part, "consts", ())) or any(_may_be_data(atom, True) for atom in atoms) or holds_numbers(inner):
             return True
     return False
 

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -16,27 +15,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxecon.errors import PACKAGE
 from jaxecon.runtime import platform
 from jaxecon.runtime.collector import without_collecting
 from jaxecon.runtime.compiling import jax_settings, make_room_to_compile, program_cache
-from jaxecon.runtime.digests import hashed
+from jaxecon.runtime.digests import hashed, package_hash
 from jaxecon.runtime.lapack import calls_lapack, load_lapack, one_factorization_at_a_time
 from jaxecon.runtime.routes import routes
 from jaxecon.runtime.staging import Program, Staged
 from jaxecon.runtime.steps import every_step, variables
 from jaxecon.runtime.store import compiler, load
 from jaxecon.runtime.threads import ONE_CORE_EACH, one_blas_thread
-from jaxecon.version import __version__
 
 _CHUNK_BYTES = 2**22
 _CHUNK_SECONDS = 0.05  # long enough to hide dispatch, short enough to stop promptly
 
 # What turns a traced program into code, as it is when this process loads it.
-_LOWERING_CODE = hashed(
-    __version__,
-    *(path.read_bytes() for part in ("runtime", "numerics") for path in sorted(Path(PACKAGE, part).glob("*.py"))),
-)
+_LOWERING_CODE = package_hash("version.py", "runtime/*.py", "numerics/*.py")
 _ahead = ThreadPoolExecutor(1, "jaxecon-compiler")
 Deliver = Callable[[range, list[np.ndarray]], None]
 

@@ -17,7 +17,7 @@ from jax.extend import core
 from jaxecon.runtime import steps
 from jaxecon.runtime.compiling import program_cache
 from jaxecon.runtime.derivatives import is_rule
-from jaxecon.runtime.staging import Program, Staged, restage
+from jaxecon.runtime.staging import Program, Staged, restage, without_numbers
 
 
 class Routes(NamedTuple):
@@ -29,11 +29,13 @@ class Routes(NamedTuple):
 
 def routes(function: Staged) -> Routes:
     """Return the function's two routes, each without the steps that its results do not depend on."""
-    usual, complete = _routes(function.program)
-    return Routes(
-        Staged([*usual.constants, *complete.constants, *function.constants], usual.program),
-        Staged([*complete.constants, *function.constants], complete.program),
-    )
+    bare = _without_numbers(function.program, True)
+    usual, complete = _routes(bare.program)
+    shared = [*complete.constants, *bare.constants, *function.constants]
+    return Routes(Staged([*usual.constants, *shared], usual.program), Staged(shared, complete.program))
+
+
+_without_numbers = program_cache(without_numbers)
 
 
 @program_cache

@@ -61,12 +61,16 @@ def stage(function: Callable[..., Any], *examples: Any) -> tuple[Staged, Any]:
     The program is for evaluating only, since its identity leaves out any custom derivative rules.
     """
     jaxpr, constants, shapes = _traced(function, examples)
+    return Staged(constants, _identified(jaxpr)), shapes
+
+
+def without_numbers(program: Program, spare_round: bool) -> Staged:
+    """Make the user's numbers constants that come first, and mark the program if some cannot be reached."""
+    jaxpr, constants = program.jaxpr, list[Any]()
     if holds_numbers(jaxpr):
-        marked = functools.partial(_marked, jaxpr)
-        jaxpr, more, _ = _traced(marked, tuple(map(steps.example, jaxpr.invars)))
-        constants = more + constants
-    jaxpr, literals = with_literals_as_inputs(jaxpr)
-    return Staged(literals + constants, _identified(jaxpr)), shapes
+        jaxpr, constants, _ = _traced(functools.partial(_marked, jaxpr), tuple(map(steps.example, jaxpr.invars)))
+    jaxpr, literals = with_literals_as_inputs(jaxpr, spare_round)
+    return Staged(literals + constants, _identified(jaxpr))
 
 
 def restage(evaluate: Callable[..., Any], jaxpr: Any) -> Staged:
@@ -108,7 +112,10 @@ def stage_loss(function: Callable[..., Any], examples: tuple[Any, ...], like: An
         if jax.sharding.get_abstract_mesh().manual_axes:
             staged = stage(function, *pvary(examples, (like, staged)))[0]
         reverse_only = any(step.primitive.name == "custom_vjp_call" for step in own_rules(staged.program.jaxpr))
-        return Staged(staged.constants, dataclasses.replace(_with_rules(staged.program), reverse_only=reverse_only))
+        # Round numbers go too, so that a study's fingerprint has the same outline whichever way they were rounded.
+        bare = without_numbers(staged.program, False)
+        program = dataclasses.replace(_with_rules(bare.program), reverse_only=reverse_only)
+        return Staged(bare.constants + staged.constants, program)
 
 
 def _with_rules(program: Program) -> Program:

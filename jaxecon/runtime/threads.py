@@ -15,6 +15,7 @@ from jax import lax
 from jaxecon.runtime import platform
 from jaxecon.runtime.compiling import compiled
 from jaxecon.runtime.control import is_traced
+from jaxecon.runtime.dispatch import inside_a_trace
 
 # Compiler options for calls whose threads already fill the cores, so that no operation is split among them.
 ONE_CORE_EACH = {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
@@ -62,16 +63,6 @@ class Threads(contextlib.AbstractContextManager["Threads"]):
 
     def __exit__(self, *_: Any) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
-
-
-@compiled()
-def _constant() -> bool:
-    return True
-
-
-def inside_a_trace() -> bool:
-    """Say whether JAX is staging operations, even those on concrete values."""
-    return is_traced(_constant())
 
 
 def map_on_cores(function: Callable[..., Any], batched: Any, shared: tuple[Any, ...]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxecon.runtime.digests import digest
+from jaxecon.runtime.digests import digest, package_hash
 from jaxecon.version import __version__
 
 _ROUNDING = 5e-11  # in a sketch, and so about that share of any one constant
@@ -39,7 +39,8 @@ class Fingerprint(NamedTuple):
     def of(parts: list[Any], source: str = "") -> "Fingerprint":
         """Take the fingerprint of programs and their constants."""
         found = digest(parts)
-        versions = {"jaxecon": __version__, "jax": jax.__version__, "backend": jax.default_backend()}
+        versions = {"jaxecon": __version__, "code": package_hash("**/*.py")}
+        versions |= {"jax": jax.__version__, "backend": jax.default_backend()}
         versions |= {name: jax.config.values[name] for name in ("jax_threefry_partitionable", "jax_random_seed_offset")}
         return Fingerprint(versions, found.outline, found.exact, _sketch(found.floats), bool(found.callbacks), source)
 
