@@ -207,3 +207,12 @@ def test_poisson_for_amounts_ignores_units(d):
 def test_refusals(d, call, cause):
     with pytest.raises(je.InputError, match=cause):
         call(d)
+
+
+@pytest.mark.slow
+def test_a_traced_limit_gives_the_fit_at_that_limit(d):
+    def fitted(limit):
+        return je.tobit(d.x.to_numpy(), jnp.maximum(d.y.to_numpy(), limit), left=limit)
+
+    study = je.simulate(lambda key, limit: fitted(limit), 1, grid={"limit": [0.5]})
+    close(study.draws.coef, fitted(0.5).coef, 1e-7)

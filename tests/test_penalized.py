@@ -159,3 +159,12 @@ def test_a_free_term_that_separates_is_reported_at_every_lambda(d, rare):
     with pytest.warns(je.EstimationWarning, match="separation"):
         path = je.lasso(np.column_stack([marked, d.x, d.z]), d.b, family="binomial", penalty_factor=[0, 1, 1])
     assert (path.status == je.Status.SEPARATED).all() and np.isnan(path.coef).all()
+
+
+@pytest.mark.slow
+def test_a_wide_lasso_at_one_small_lambda_equals_the_end_of_its_path():
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(48, 200))
+        y, X[0, 0] = X[:, 0] + rng.normal(size=48), 1e9
+        close(je.lasso(X, y, lam=0.05).predict(), je.lasso(X, y, lam=np.geomspace(2, 0.05, 20)).predict()[-1], 0, 1e-6)

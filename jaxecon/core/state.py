@@ -10,7 +10,7 @@ from jax import Array
 from jaxecon.core import inference
 from jaxecon.core.optimum import Optimum
 from jaxecon.core.refit import Refit
-from jaxecon.covariance.requests import Request
+from jaxecon.covariance.requests import Request, Vcov
 from jaxecon.covariance.sandwich import CovarianceEstimator, Freedom
 from jaxecon.data.sample import Sample
 from jaxecon.errors import InputError
@@ -23,8 +23,8 @@ from jaxecon.runtime.control import is_traced, namespace
 class Nesting(NamedTuple):
     """What decides whether one regression is a special case of another on the same rows."""
 
-    designs: tuple[Any, ...]  # packed, as the offset is
-    offset: Any
+    designs: tuple[Array, ...]  # packed, as the offset is
+    offset: Array | None
     fixed: dict[str, Any]  # the values for each row, such as limits, that must be the same in both
     extras: frozenset[str] = frozenset()  # its parameters that are not among the coefficients
 
@@ -88,21 +88,21 @@ class FitState:
         assert found is not None
         return found
 
-    def overall(self, fit: Fit) -> tuple[Any, Any]:
+    def overall(self, fit: Fit) -> tuple[Array, Array]:
         """Finish the overall F test where its degrees of freedom were left for later."""
         if not is_traced(stat := fit.stats["overall_unscaled"]) and np.isnan(stat):
             return stat, stat
         _, stat, (df, factor) = namespace(stat, inference.overall_freedom(self.freedom(), self.optimum))
         return stat * factor, df
 
-    def with_vcov(self, fit: Fit, vcov: Any) -> Fit:
+    def with_vcov(self, fit: Fit, vcov: Vcov) -> Fit:
         from jaxecon.core.finish import finish
 
         request = self.request.switched(vcov, self.sample)
         return finish(dataclasses.replace(self, request=request), fit.info, known=self.applied.notes)
 
     @derived
-    def resid(self, fit: Fit) -> Any:
+    def resid(self, fit: Fit) -> Array:
         fitted = fit.fitted
         if self.outcome is None:
             raise InputError(f"resid is not defined for this model ({fit.info.title}): the outcome is not a point.")
@@ -112,9 +112,9 @@ class FitState:
         return y - fitted
 
     @derived
-    def influence(self) -> Any:
+    def influence(self) -> Array:
         return self.request.layout(self.sample).unpack(inference.influence(self.rows, self.optimum)).T
 
     @derived
-    def leverage(self) -> Any:
+    def leverage(self) -> Array:
         return self.request.layout(self.sample).unpack(inference.leverage(self.rows, self.optimum))

@@ -20,6 +20,7 @@ from jaxecon.rows.layout import Layout, bucket
 from jaxecon.runtime.control import is_traced, namespace
 from jaxecon.runtime.precision import real
 
+Vcov = str | Cluster | HAC
 LEAST_SQUARES = ("classical", *ROBUST)
 LIKELIHOOD = ("classical", *ROBUST, "opg")
 _DESCRIPTIONS = {"opg": "outer product of gradients", "expected": "expected information"}
@@ -30,7 +31,7 @@ _MAX_PERIODS = 10**7
 class Request:
     """A covariance that was asked for, among those that a model allows."""
 
-    vcov: Any
+    vcov: Vcov
     words: tuple[str, ...]
     classes: tuple[type, ...] = (Cluster, HAC)
     read: dict[str, Any] | None = None  # its vectors, once they are no longer to be read from the sample
@@ -50,7 +51,7 @@ class Request:
             return {"time": PerRow(self.vcov.time, "period")}
         return {}
 
-    def switched(self, vcov: Any, sample: Sample) -> "Request":
+    def switched(self, vcov: Vcov, sample: Sample) -> "Request":
         """Ask for another covariance of a sample, reading its labels as they are now."""
         request = dataclasses.replace(self, vcov=vcov)
         return dataclasses.replace(

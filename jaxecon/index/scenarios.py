@@ -76,7 +76,7 @@ class Scenarios:
         if not self.codings:
             raise InputError(f"This model ({fit.info.title}) has no named variables. Use je.delta on its coefficients.")
         self.variables = tuple(dict.fromkeys(name for coding in self.codings for name in coding.variables))
-        self.predictor = fit.predictor("margins").regression()
+        self.predictor = fit.regression("margins")
         self._arguments = dict(self.predictor.arguments)
         self._named = {spec: name for name, spec in self._arguments.items() if isinstance(spec, str)}
         # An offset or a limit that comes from variables moves with them.

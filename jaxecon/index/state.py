@@ -49,14 +49,14 @@ class IndexState(FitState):
 
     def nesting(self, fit: Fit) -> Nesting:
         sample, others = self.sample, {"offset", "time", *self.request.per_row()}
-        given = dict(fit.predictor("nesting").regression().arguments) | sample.vectors
+        given = dict(fit.regression("nesting").arguments) | sample.vectors
         fixed = {name: getattr(values, "codes", values) for name, values in given.items() if name not in others}
         offset = sample.layout.pack(sample.vectors["offset"]) if "offset" in sample.vectors else None
         return Nesting(sample.used_designs(), offset, fixed)
 
     def score_statistic(self, fit: Fit, restricted: Fit) -> tuple[Array, Array]:
         own = restricted.info.predictor and restricted.info.predictor.regression()
-        if not own or own.model != fit.predictor("score_test").regression().model:
+        if not own or own.model != fit.regression("score_test").model:
             raise InputError(
                 f"score_test cannot compare {restricted.info.title} with {fit.info.title}. Use je.lr_test."
             )

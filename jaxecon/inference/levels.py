@@ -19,8 +19,8 @@ class ByLevel(NamedTuple):
 
 def by_level(fit: Fit, name: str) -> ByLevel:
     """Return what a term adds to the index at each level of its factor, whatever its contrasts."""
-    predictor = fit.predictor("levels").regression()
-    coding: Any = predictor and predictor.codings[0]
+    predictor = fit.regression("levels")
+    coding: Any = predictor.codings[0]
     if not hasattr(coding, "factors") or predictor.model.widths()[0] > 1:
         raise InputError("levels needs a fit by formula, with one coefficient for each level.")
     own: dict[tuple[str, int], list[tuple[int, Any]]] = {}

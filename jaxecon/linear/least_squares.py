@@ -138,7 +138,7 @@ def _refined(rows: Rows, rough: Solution, bread: Array, moments: Array) -> tuple
     accurate = (inflation(hessian, bread) < len(theta) + 1 / tolerance(1e-4)) & (rss > tolerance(1e-4) * spread.around)
     accurate &= jnp.all(jnp.diagonal(hessian) > tolerance(1e-20) * center**2 * hessian[0, 0])
     # A center is finite only if its column is, which spares a pass.
-    valid = is_valid(rows if loss.centers[0] is None else rows._replace(X=loss.centers))
+    valid = is_valid(rows if loss.centers[0] is None else rows._replace(X=(loss.centers[0],)))
     valid &= jnp.isfinite(spread.around) & (rows.counts.sum() >= len(theta))
     return Solution(loss, theta, loss.to_raw(rows) @ theta, hessian, rss, spread), valid, valid & ~accurate
 

@@ -205,10 +205,7 @@ def _read_limited(X: Any, y: Any, left: Any, right: Any, options: Any) -> tuple[
     )
     sample = setup.sample
     for name in [name for name, value in constants.items() if is_traced(value)]:
-        sample.vectors[name], sample.given[name] = (
-            constants.pop(name) + jnp.zeros(sample.n),
-            PerRow(given[name]),
-        )
+        sample.vectors[name], sample.given[name] = constants.pop(name) + jnp.zeros(sample.n), PerRow(None, "bound")
     constants = {name: float(value) for name, value in constants.items()}
     xp, y, left, right = namespace(outcomes.continuous(sample), *((sample.vectors | constants)[name] for name in given))
     if not is_traced(y, left, right) and not sample.observed((left < right) | np.zeros(sample.n, bool)).all():

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, TypedDict
 
-from jaxecon.covariance.requests import LIKELIHOOD, Request
+from jaxecon.covariance.requests import LIKELIHOOD, Request, Vcov
 from jaxecon.data.reading import read_sample
 from jaxecon.data.sample import PerRow, Sample
 from jaxecon.errors import InputError, listing
@@ -24,7 +24,7 @@ class DataOptions(TypedDict, total=False):
 
 
 class LinearOptions(DataOptions, total=False):
-    vcov: Any
+    vcov: Vcov | None
 
 
 class LikelihoodOptions(LinearOptions, total=False):

@@ -29,9 +29,8 @@ def quantile(X: Any, y: Any = None, *, tau: Any = 0.5, **options: Unpack[LinearO
     """
     check_options(options, LinearOptions)
     taus = _read_taus(tau)
-    request = Request(
-        "kernel" if options.get("vcov") is None else options["vcov"], ("kernel", "nid", "iid"), (Cluster,)
-    )
+    vcov = options.get("vcov")
+    request = Request("kernel" if vcov is None else vcov, ("kernel", "nid", "iid"), (Cluster,))
     sample = read(X, y, options, request.per_row(), settings=taus)
     coding, layout = sample.codings[0], sample.layout
     rows = sample.rows(outcomes.continuous(sample))

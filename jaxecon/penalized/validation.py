@@ -76,15 +76,16 @@ def _in_one_program(problem: Problem, rows: Rows, lams: Array, positions: Array)
         coefs, status = solve_fold(fixed, own, fixed_lams, fold)
         return coefs, _Score(status, *_held_out_error(fixed.settings, fixed.data, own, coefs)), fold.lost_digits
 
-    def all_apart(operands: tuple[Problem, Rows, Array]) -> _Score:
-        return lax.map(lambda own: _score_apart(own, *operands), positions)
+    def all_apart(operands: tuple[Array, Problem, Rows, Array]) -> _Score:
+        return lax.map(lambda own: _score_apart(own, *operands[1:]), operands[0])
 
     few = len(positions) * len(problem.factors) ** 2 <= platform.current().chunk(_BATCHED_FOLD_ENTRIES)
     coefs, scores, lost_digits = jax.vmap(score)(positions) if few else lax.map(score, positions)
-    scores = rarely(problem.data.valid & lost_digits.any(), all_apart, frozen((problem, rows, lams)), scores)
+    operands = (positions, problem, rows, lams)
+    scores = rarely(problem.data.valid & lost_digits.any(), all_apart, frozen(operands), scores)
     return (
         problem.differentiable(problem.no_rows(), lams, coefs[0]),
-        with_tangents_of(scores, all_apart, (problem, rows, lams)),
+        with_tangents_of(scores, all_apart, operands),
     )
 
 

@@ -1,8 +1,8 @@
 """Named estimates with a covariance."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -13,6 +13,9 @@ from jaxecon.numerics.special import INVERSE_LINKS
 from jaxecon.results.display import Displayed, derived, pytree, report, static, transient
 from jaxecon.results.info import VcovInfo
 from jaxecon.runtime.control import is_traced, namespace
+
+if TYPE_CHECKING:
+    from jaxecon.covariance.sandwich import Freedom
 
 
 def check_level(level: Any) -> None:
@@ -40,7 +43,7 @@ class Inference(Displayed):
         """Return `L`, or None for the identity, and `V`, with no NaN in it, such that the covariance is `L V L'`."""
         raise NotImplementedError
 
-    def freedom(self) -> Any:
+    def freedom(self) -> "Callable[[], Freedom] | None":
         """Return a function that gives the `Freedom` of contrasts in `V`, if they have their own and it is known."""
         raise NotImplementedError
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 if TYPE_CHECKING:
     from jaxecon.data.parameters import Structure
     from jaxecon.data.sample import Sample
+    from jaxecon.index.prediction import Predictor
     from jaxecon.results.estimates import Estimates
     from jaxecon.results.fit import Fit
 
@@ -75,8 +76,8 @@ class Predicts(Protocol):
     def solutions(self, coef: Any, null: Any, sample: "Sample") -> Solutions | None:
         """Describe the coefficients that fit the sample as well as these do."""
 
-    def regression(self) -> Any:
-        """Return the `index.prediction.Predictor` that this is, or None if the model has no linear index."""
+    def regression(self) -> "Predictor | None":
+        """Return this, or None if the model has no linear index."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,17 +19,17 @@ class Blocked(Protocol):
     """A pytree of arrays in blocks, among them the rows' weights."""
 
     @property
-    def weights(self) -> Any: ...
+    def weights(self) -> Array: ...
 
 
 class Rows(NamedTuple):
     """A sample. Rows of zero weight, which include the padding, take no part in any estimate."""
 
-    X: tuple[Any, ...]
-    y: Any
-    weights: Any  # the product of both kinds of weight
+    X: tuple[Array, ...]
+    y: Any  # a pytree, in the model's own coding
+    weights: Array  # the product of both kinds of weight
     counts: Any  # the number of observations that a row stands for
-    offset: Any = None
+    offset: Array | None = None
     limits: Any = None  # the sign of each margin that separation has sent to infinity, else zero
 
     def less_offset(self) -> "Rows":

@@ -168,9 +168,11 @@ def _step(working: WorkingSet, penalty: Penalty, lam: Array, target: Array, move
     tableau, coef, thresholds = working.tableau, working.coef, target * penalty.l1
     descent = working.descent - target * penalty.l2 * coef
     signs = jnp.sign(jnp.where(coef != 0, coef, descent))
-    fitting = jnp.where(
-        tableau.active, signs * thresholds, jnp.clip(descent * safe_divide(target, lam), -thresholds, thresholds)
-    )
+    scaled = descent * safe_divide(target, lam)
+    excess = safe_divide(jnp.abs(scaled), thresholds) * (penalty.usable & ~tableau.active)
+    # Only the worst violator starts at its threshold. If all did, the path could cycle among their ties.
+    inside = jnp.clip(jnp.where(excess > 1, safe_divide(scaled, excess.max()), scaled), -thresholds, thresholds)
+    fitting = jnp.where(tableau.active, signs * thresholds, inside)
     start = Position.pushed(
         tableau, jnp.where(tableau.active, coef, fitting), signs, descent - fitting, moves.astype(coef.dtype)
     )
