@@ -34,7 +34,8 @@ def tripled():
     function = compiled()(lambda x: 3 * x)
     compiled()(jnp.negative)(np.ones(1, np.float16))
     COMPILES.clear()
-    close(function(np.arange(4.0)), [0, 3, 6, 9])
+    close(result := function(np.arange(4.0)), [0, 3, 6, 9])
+    assert jax.typeof(result) == jax.typeof(np.arange(4.0))
     return any(COMPILES)
 
 

@@ -5,6 +5,7 @@ named by its whole program and by what compiled it, so it is never stale.
 """
 
 import contextlib
+import copyreg
 import functools
 import hashlib
 import os
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import platformdirs
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
@@ -29,6 +31,15 @@ MAX_BYTES = 2**29
 _ENTRY = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{32})?\.code")  # the longer name is that of one being written
 _USER = os.getuid() if hasattr(os, "getuid") else None
 _unchecked = {"bytes": MAX_BYTES}  # written since the folder's size was last checked
+
+
+def _default_layout() -> Any:
+    return getattr(jax.core.ShapedArray((), np.dtype(bool)), "layout", None)
+
+
+# jax 0.12 compares this marker by identity, so the results of loaded code would differ in type from all other arrays.
+if _default_layout() is not None:
+    copyreg.pickle(type(_default_layout()), lambda _: (_default_layout, ()))
 
 
 def is_in_use() -> bool:
