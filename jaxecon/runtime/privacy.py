@@ -17,7 +17,8 @@ _LIBRARIES = (PACKAGE, os.path.join(os.path.dirname(jax.__file__), "_src", ""))
 
 def _may_be_data(atom: Any, spare_round: bool) -> bool:
     """Say whether this is a literal number. Code is made of small round ones, and compiles better with them."""
-    if steps.variables([atom]) or not jax.dtypes.issubdtype(atom.aval.dtype, np.number):
+    dtype = getattr(atom.aval, "dtype", bool)
+    if not isinstance(atom, core.Literal) or not jax.dtypes.issubdtype(dtype, np.number):
         return False
     value = np.asarray(atom.val)
     if value.ndim or not np.isfinite(value):

@@ -17,7 +17,7 @@ from jax.extend import core
 from jaxecon.runtime import steps
 from jaxecon.runtime.compiling import program_cache
 from jaxecon.runtime.derivatives import is_rule
-from jaxecon.runtime.staging import Program, Staged, restage, without_numbers
+from jaxecon.runtime.staging import Program, Staged, stage, without_numbers
 
 
 class Routes(NamedTuple):
@@ -46,7 +46,7 @@ def _routes(program: Program) -> Routes:
 
 def _restaged(evaluate: Callable[..., list[Any]], program: Program) -> Staged:
     jaxpr = program.jaxpr
-    staged = restage(lambda *values: evaluate(jaxpr, values), jaxpr)
+    staged = stage(lambda *values: evaluate(jaxpr, values), *map(steps.example, jaxpr.invars))[0]
     return Staged(staged.constants, dataclasses.replace(staged.program, jaxpr=steps.pruned(staged.program.jaxpr)))
 
 

@@ -73,12 +73,6 @@ def without_numbers(program: Program, spare_round: bool) -> Staged:
     return Staged(literals + constants, _identified(jaxpr))
 
 
-def restage(evaluate: Callable[..., Any], jaxpr: Any) -> Staged:
-    """Stage another way to evaluate a staged program."""
-    other, constants, _ = _traced(evaluate, tuple(map(steps.example, jaxpr.invars)))
-    return Staged(constants, _identified(other))
-
-
 @without_collecting()
 def _traced(function: Callable[..., Any], examples: tuple[Any, ...]) -> tuple[Any, list[Any], Any]:
     """Return steps that take their constants first, because a cache that held those would keep users' data alive."""

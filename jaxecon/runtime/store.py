@@ -83,15 +83,14 @@ def _seal(name: str, content: bytes) -> bytes:
 
 
 def _read(path: Path) -> bytes | None:
-    with contextlib.suppress(OSError):
-        if _is_ours(path.parent.stat()):
-            with path.open("rb") as file:
-                seal, content = file.read(32), file.read()
-                sound = _is_ours(os.fstat(file.fileno())) and seal == _seal(path.name, content)
-            with contextlib.suppress(OSError):
-                path.touch()
-            return zlib.decompress(content) if sound else None
-    return None
+    if not _is_ours(path.parent.stat()):
+        return None
+    with path.open("rb") as file:
+        seal, content = file.read(32), file.read()
+        sound = _is_ours(os.fstat(file.fileno())) and seal == _seal(path.name, content)
+    with contextlib.suppress(OSError):  # a read-only folder still serves
+        path.touch()
+    return zlib.decompress(content) if sound else None
 
 
 def _write(path: Path, code: bytes) -> None:

@@ -18,7 +18,7 @@ from jaxecon.errors import InputError, whole_number
 from jaxecon.random import read_key
 from jaxecon.runtime.closures import source_hash
 from jaxecon.runtime.replication import Deliver, Job, allocate, store
-from jaxecon.runtime.staging import Staged
+from jaxecon.runtime.staging import Program, Staged
 from jaxecon.simulation import processes
 from jaxecon.simulation.checkpoint import Refusal, Resumption, origins_of, resume
 from jaxecon.simulation.experiment import Grid, stage_points
@@ -97,8 +97,10 @@ def _finish(runs: list["_Run"], progress: bool | None) -> None:
 
 def _with_the_next_program(runs: list["_Run"]) -> Iterator[tuple["_Run", "_Run | None"]]:
     """Pair the first run of each program with that of the next, which can compile meanwhile."""
-    firsts = list({run.program: run for run in reversed(runs)}.values())
-    following = dict(itertools.pairwise(sorted(firsts, key=runs.index)))
+    firsts: dict[Program, _Run] = {}
+    for run in runs:
+        firsts.setdefault(run.program, run)
+    following = dict(itertools.pairwise(firsts.values()))
     return ((run, following.get(run)) for run in runs)
 
 
